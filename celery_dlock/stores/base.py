@@ -1,0 +1,133 @@
+"""What a store does: keep holds, lines and claims. Times are seconds, by the store's clock."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+
+class Claim(NamedTuple):
+    """A mark on a key that lapses after `ttl`. Writing one with no `ttl` removes it."""
+
+    name: str
+    value: str = ""
+    ttl: float = 0
+
+
+class Bid(NamedTuple):
+    """A request for a hold. An owner id serves for one bid."""
+
+    key: str
+    owner: str
+    limit: int = 1
+    label: str = ""
+    rank: str = ""
+    """The bidder's rank in the line, if it has waited. A grant removes the place of that rank."""
+    barriers: Sequence[str] = ()
+    """The names of claims that refuse the bid."""
+    claims: Sequence[Claim] = ()
+    """Written if the bid is granted."""
+
+
+class Place(NamedTuple):
+    """A waiter in a key's line. Ranks are unique and sort as text; the lowest goes first."""
+
+    key: str
+    rank: str
+    limit: int = 1
+    label: str = ""
+    inbox: str = ""
+
+
+class Holder(NamedTuple):
+    owner: str
+    label: str
+    token: int
+    age: float
+    lease_left: float | None
+    """None where the store cannot tell."""
+
+
+class View(NamedTuple):
+    """What a key looks like: `line` has the labels of its places, first to last."""
+
+    holders: list[Holder]
+    line: list[str]
+    claims: dict[str, Claim]
+
+
+def admits(limit: int, rank: str, holders: int, ranks: Sequence[str]) -> bool:
+    """The rule of the line: a waiter must be first, and a newcomer must leave room for all."""
+    if rank:
+        return holders < limit and all(rank <= other for other in ranks)
+    return holders + len(ranks) < limit
+
+
+class Store(ABC):
+    """Every method may be repeated safely, ends in bounded time, and fails as StoreUnavailable."""
+
+    lease: float
+    """How long a hold or a place outlives its last renewal."""
+    address: str
+    """Where the store is, fit for a log."""
+    tied_to_process = False
+    """Holds end with the process that took them, so no other process can keep them alive."""
+    has_threads = False
+    """The client has threads of its own, which gevent would turn into greenlets."""
+    counts_holders = True
+    """A limit above 1 is kept."""
+
+    @abstractmethod
+    def acquire(self, bid: Bid) -> int | View:
+        """The token of the new hold, or what stands in its way."""
+
+    @abstractmethod
+    def relabel(self, key: str, owner: str, label: str) -> None:
+        """Change the label of a hold, if it exists."""
+
+    @abstractmethod
+    def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
+        """For each (key, owner), whether the owner still holds. Owners in doubt are left out."""
+
+    @abstractmethod
+    def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
+        """Write the claims, then end the hold if it exists."""
+
+    @abstractmethod
+    def ticket(self) -> int:
+        """A number that is higher than those given out before, for making ranks."""
+
+    @abstractmethod
+    def stand(self, place: Place) -> float:
+        """Take or renew a place. 0 if it is its turn, else how soon that may come unannounced."""
+
+    @abstractmethod
+    def leave(self, key: str, rank: str) -> None:
+        """Give up a place, if it exists."""
+
+    @abstractmethod
+    def listen(self, inbox: str, timeout: float) -> list[str] | None:
+        """Wait for ranks whose turn has come. None if some may have been missed."""
+
+    @abstractmethod
+    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
+        """Write claims, all or none. With `provided`, only if the claim of that name exists."""
+
+    @abstractmethod
+    def read(self, key: str, names: Sequence[str] = ()) -> View:
+        """A key's holders and line, and those of the named claims that exist."""
+
+    @abstractmethod
+    def survey(self) -> Iterator[tuple[str, View]]:
+        """Every key in use, with all its claims, read in steps that keep the server responsive."""
+
+    @abstractmethod
+    def sweep(self) -> None:
+        """Remove a bounded share of what has lapsed."""
+
+    @abstractmethod
+    def weaknesses(self) -> list[str]:
+        """What in the server's set-up weakens the guarantees."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close connections and end threads."""

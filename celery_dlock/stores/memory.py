@@ -1,0 +1,166 @@
+"""A store inside one process, for tests and demos. The real stores are checked against it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import monotonic, time_ns
+
+from celery_dlock import native
+from celery_dlock.stores.base import Bid, Claim, Holder, Place, Store, View, admits
+from celery_dlock.stores.inboxes import Inboxes
+
+
+@dataclass
+class _Hold:
+    label: str
+    token: int
+    since: float
+    deadline: float
+
+
+@dataclass
+class _Key:
+    """One key as of `now`. Places and claims stand beside their deadlines."""
+
+    now: float = 0
+    holds: dict[str, _Hold] = field(default_factory=dict)
+    places: dict[str, tuple[Place, float]] = field(default_factory=dict)
+    claims: dict[str, tuple[str, float]] = field(default_factory=dict)
+
+    def advance(self) -> bool:
+        """Drop the holds and places that have lapsed, and tell whether there were any."""
+        self.now, before = monotonic(), len(self.holds) + len(self.places)
+        self.holds = {o: hold for o, hold in self.holds.items() if hold.deadline > self.now}
+        self.places = {r: place for r, place in self.places.items() if place[1] > self.now}
+        return len(self.holds) + len(self.places) < before
+
+    def admits(self, limit: int, rank: str) -> bool:
+        return admits(limit, rank, len(self.holds), list(self.places))
+
+    def find(self, names: Sequence[str]) -> dict[str, Claim]:
+        found = ((name, *self.claims[name]) for name in names if name in self.claims)
+        return {n: Claim(n, value, end - self.now) for n, value, end in found if end > self.now}
+
+    def write(self, claims: Sequence[Claim]) -> None:
+        for name, value, ttl in claims:
+            self.claims.pop(name, None)
+            if ttl:
+                self.claims[name] = (value, self.now + ttl)
+
+    def view(self, names: Sequence[str]) -> View:
+        holders = [
+            Holder(owner, hold.label, hold.token, self.now - hold.since, hold.deadline - self.now)
+            for owner, hold in self.holds.items()
+        ]
+        line = [self.places[rank][0].label for rank in sorted(self.places)]
+        return View(holders, line, self.find(names))
+
+
+class MemoryStore(Store):
+    address = "memory://"
+    tied_to_process = True
+
+    def __init__(self, lease: float) -> None:
+        self.lease = lease
+        self._keys: dict[str, _Key] = {}
+        self._mutex = native.mutex()
+        self._inboxes: Inboxes[str] = Inboxes()
+        self._last_ticket = 0
+
+    @contextmanager
+    def _open(self, key: str, *, announce: bool = False) -> Iterator[_Key]:
+        first = None
+        with self._mutex:
+            state = self._keys.pop(key, None) or _Key()
+            announce |= state.advance()
+            try:
+                yield state
+            finally:
+                if state.holds or state.places or state.claims:
+                    self._keys[key] = state
+            if announce and state.places:
+                place = state.places[min(state.places)][0]
+                first = place if state.admits(place.limit, place.rank) else None
+        if first:
+            self._inboxes.put(first.inbox, first.rank)
+
+    def _next_ticket(self) -> int:
+        self._last_ticket = max(self._last_ticket + 1, time_ns() // 1000)
+        return self._last_ticket
+
+    def acquire(self, bid: Bid) -> int | View:
+        with self._open(bid.key, announce=bool(bid.rank)) as state:
+            if bid.owner not in state.holds:
+                if state.find(bid.barriers) or not state.admits(bid.limit, bid.rank):
+                    return state.view(bid.barriers)
+                state.places.pop(bid.rank, None)
+                state.write(bid.claims)
+                hold = _Hold(bid.label, self._next_ticket(), state.now, state.now + self.lease)
+                state.holds[bid.owner] = hold
+            return state.holds[bid.owner].token
+
+    def relabel(self, key: str, owner: str, label: str) -> None:
+        with self._open(key) as state:
+            if owner in state.holds:
+                state.holds[owner].label = label
+
+    def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
+        held = {}
+        for key, owner in holds:
+            with self._open(key) as state:
+                held[owner] = owner in state.holds
+                if held[owner]:
+                    state.holds[owner].deadline = state.now + self.lease
+        return held
+
+    def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
+        with self._open(key, announce=True) as state:
+            state.write(claims)
+            state.holds.pop(owner, None)
+
+    def ticket(self) -> int:
+        with self._open(""):
+            return self._next_ticket()
+
+    def stand(self, place: Place) -> float:
+        with self._open(place.key) as state:
+            state.places[place.rank] = (place, state.now + self.lease)
+            if state.admits(place.limit, place.rank):
+                return 0
+            deadlines = [hold.deadline for hold in state.holds.values()]
+            return min(deadlines + [end for _, end in state.places.values()]) - state.now
+
+    def leave(self, key: str, rank: str) -> None:
+        with self._open(key, announce=True) as state:
+            state.places.pop(rank, None)
+
+    def listen(self, inbox: str, timeout: float) -> list[str] | None:
+        return self._inboxes.take(inbox, timeout)
+
+    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
+        with self._open(key) as state:
+            if not provided or state.find([provided]):
+                state.write(claims)
+
+    def read(self, key: str, names: Sequence[str] = ()) -> View:
+        with self._open(key) as state:
+            return state.view(names)
+
+    def survey(self) -> Iterator[tuple[str, View]]:
+        for key in list(self._keys):
+            with self._open(key) as state:
+                view = state.view(list(state.claims))
+            if any(view):
+                yield key, view
+
+    def sweep(self) -> None:
+        # Opening a key moves it to the end, so successive sweeps go round.
+        for key in list(self._keys)[:1000]:
+            with self._open(key) as state:
+                state.claims = {n: c for n, c in state.claims.items() if c[1] > state.now}
+
+    def weaknesses(self) -> list[str]:
+        return ["The memory store excludes calls within one process or one worker only."]
+
+    def close(self) -> None:
+        self._inboxes.unsettle()

@@ -1,0 +1,6 @@
+-- Ends a hold or gives up a place.
+-- KEYS: index, hash, claims to write...  ARGV: field, (lifetime, value)...
+local removed = redis.call('HDEL', KEYS[2], ARGV[1])
+write_claims(3, 2)
+if removed == 1 then settle(KEYS[2]) end
+sweep(4)

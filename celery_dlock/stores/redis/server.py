@@ -1,0 +1,127 @@
+"""One Redis primary: its connections, its scripts, and the wait for its replicas."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+from time import monotonic
+from typing import Any
+
+import hiredis
+import redis
+from redis.exceptions import NoScriptError
+
+from celery_dlock import native
+from celery_dlock.errors import ConfigurationError
+
+Argument = str | int
+MAX_IDLE_CONNECTIONS = 64
+REPLICA_CENSUS_INTERVAL = 1.0
+REPLICA_MAX_LAG = 2
+
+
+@cache
+def _script(name: str) -> tuple[str, str]:
+    folder = files(__package__) / "lua"
+    source = (folder / "prelude.lua").read_text() + (folder / f"{name}.lua").read_text()
+    return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source
+
+
+def exchange(connection: Any, *command: Any) -> Any:
+    # redis-py's client adds several times the cost of the round trip; its connections do not.
+    connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
+    return connection.read_response()
+
+
+class Server:
+    def __init__(
+        self, arguments: Mapping[str, Any], verify_role: Callable[["Server"], None] | None = None
+    ) -> None:
+        self.arguments = dict(arguments)
+        self._verify_role = verify_role
+        self._timeout = float(arguments["socket_timeout"])
+        self._domain = native.socket_domain()
+        self._idle: defaultdict[int, list[Any]] = defaultdict(list)
+        self._replicas = 0
+        self._replicas_seen = self._next_census = 0.0
+        try:
+            self.new_connection()
+        except (TypeError, redis.DataError) as error:
+            raise ConfigurationError(f"Redis does not take these dlock_options: {error}") from None
+
+    def new_connection(self) -> Any:
+        arguments = dict(self.arguments)
+        return arguments.pop("connection_class")(**arguments)
+
+    def command(self, *command: Argument) -> Any:
+        return self._borrow(exchange, *command)
+
+    def script(
+        self, name: str, keys: Sequence[str], args: Sequence[Argument], replicated: bool = False
+    ) -> Any:
+        """With `replicated`, a reply counts only once the replicas have what the script wrote."""
+        return self._borrow(self._evaluate, name, keys, args, replicated)
+
+    def _borrow(self, use: Callable[..., Any], *args: object) -> Any:
+        idle = self._idle[self._domain()]
+        try:
+            connection = idle.pop()
+        except IndexError:
+            connection = self.new_connection()
+        try:
+            result = use(connection, *args)
+        except BaseException:
+            connection.disconnect()
+            raise
+        if len(idle) < MAX_IDLE_CONNECTIONS:
+            idle.append(connection)
+        else:
+            connection.disconnect()
+        return result
+
+    def _evaluate(
+        self,
+        connection: Any,
+        name: str,
+        keys: Sequence[str],
+        args: Sequence[Argument],
+        replicated: bool,
+    ) -> Any:
+        if replicated and monotonic() >= self._next_census:
+            self._count_replicas(connection)
+        digest, source = _script(name)
+        try:
+            reply = exchange(connection, "EVALSHA", digest, len(keys), *keys, *args)
+        except NoScriptError:
+            reply = exchange(connection, "EVAL", source, len(keys), *keys, *args)
+        if replicated and self._replicas:
+            self._await_replicas(connection)
+        return reply
+
+    def _await_replicas(self, connection: Any) -> None:
+        give_up = monotonic() + self._timeout
+        step = max(1, int(min(self._timeout / 4, 0.5) * 1000))
+        while (wanted := self._replicas) and exchange(connection, "WAIT", wanted, step) < wanted:
+            if monotonic() > give_up:
+                raise redis.TimeoutError("its replicas did not acknowledge a write")
+            self._count_replicas(connection)
+
+    def _count_replicas(self, connection: Any) -> None:
+        if self._verify_role:
+            self._verify_role(self)
+        lags = re.findall(r"state=online.*lag=(\d+)", exchange(connection, "INFO", "replication"))
+        online, now = sum(int(lag) <= REPLICA_MAX_LAG for lag in lags), monotonic()
+        # A replica that has just left may have been promoted, which takes a moment to be known.
+        if online >= self._replicas or now > self._replicas_seen + min(self._timeout / 2, 3):
+            self._replicas, self._replicas_seen = online, now
+        self._next_census = now + REPLICA_CENSUS_INTERVAL
+
+    def info(self, section: str) -> dict[str, str]:
+        return dict(re.findall(r"^(\w+):(.*?)\r?$", self.command("INFO", section), re.MULTILINE))
+
+    def disconnect(self) -> None:
+        self._next_census = 0
+        for connection in self._idle.pop(self._domain(), []):
+            connection.disconnect()

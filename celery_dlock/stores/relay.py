@@ -1,0 +1,177 @@
+"""One store, used from other processes or threads through a private Unix socket.
+
+A prefork worker shares its ZooKeeper session with its children this way. Under gevent, it
+moves a client that has threads of its own out of reach of a greenlet that never yields.
+"""
+
+import pickle
+import socket
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from celery_dlock import native
+from celery_dlock.errors import StoreUnavailable
+from celery_dlock.stores.base import Bid, Claim, Place, Store, View
+
+MAX_IDLE_CONNECTIONS = 16
+
+
+def _send(connection: socket.socket, message: object) -> None:
+    connection.sendall(pickle.dumps(message))
+
+
+def _receive(connection: socket.socket) -> Any:
+    # A fresh buffer loses nothing, because the two sides speak in turn.
+    with connection.makefile("rb") as stream:
+        return pickle.load(stream)
+
+
+class Relay:
+    """Serves a store at `path`, which must be in a folder that only this user can enter."""
+
+    def __init__(self, path: Path, open_store: Callable[[], Store]) -> None:
+        self._path = path
+        self._open_store = open_store
+        self._closed = False
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(path))
+        listener.listen(socket.SOMAXCONN)
+        self._descriptor = listener.detach()
+        native.spawn(self._accept, "dlock-relay")
+
+    def _accept(self) -> None:
+        with socket.socket(fileno=self._descriptor) as listener:
+            store = self._open_store()
+            listener.settimeout(None)
+            while not self._closed:
+                connection, _ = listener.accept()
+                threading.Thread(
+                    target=self._serve, args=(store, connection), name="dlock-relay", daemon=True
+                ).start()
+
+    @staticmethod
+    def _serve(store: Store, connection: socket.socket) -> None:
+        with connection, suppress(EOFError, OSError, pickle.UnpicklingError):
+            connection.settimeout(None)
+            while True:
+                method, args = _receive(connection)
+                try:
+                    result = getattr(store, method)(*args)
+                except StoreUnavailable as error:
+                    result = error
+                _send(connection, (list(result) if method == "survey" else result, store.lease))
+
+    def close(self) -> None:
+        self._closed = True
+        with socket.socket(socket.AF_UNIX) as knock, suppress(OSError):
+            knock.connect(str(self._path))
+
+
+class RelayedStore(Store):
+    """The store behind a relay. Sweeping and closing it are left to whoever opened it."""
+
+    tied_to_process = True
+
+    def __init__(self, path: Path, address: str, lease: float) -> None:
+        self.address = address
+        self.lease = lease
+        self._path = path
+        self._domain = native.socket_domain()
+        self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
+
+    def _call(self, method: str, *args: object, patience: float = 0) -> Any:
+        idle = self._idle[self._domain()]
+        try:
+            connection, connected = idle.pop(), True
+        except IndexError:
+            connection, connected = socket.socket(socket.AF_UNIX), False
+        try:
+            connection.settimeout(self.lease + patience)
+            if not connected:
+                connection.connect(str(self._path))
+            _send(connection, (method, args))
+            result, self.lease = _receive(connection)
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
+                message = f"The process that speaks to {self.address} for this one is silent."
+                raise StoreUnavailable(message) from error
+            raise
+        if len(idle) < MAX_IDLE_CONNECTIONS:
+            idle.append(connection)
+        else:
+            connection.close()
+        if isinstance(result, StoreUnavailable):
+            raise result
+        return result
+
+    def acquire(self, bid: Bid) -> int | View:
+        answer: int | View = self._call("acquire", bid)
+        return answer
+
+    def relabel(self, key: str, owner: str, label: str) -> None:
+        self._call("relabel", key, owner, label)
+
+    def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
+        return dict(self._call("renew", holds))
+
+    def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
+        self._call("release", key, owner, claims)
+
+    def ticket(self) -> int:
+        return int(self._call("ticket"))
+
+    def stand(self, place: Place) -> float:
+        return float(self._call("stand", place))
+
+    def leave(self, key: str, rank: str) -> None:
+        self._call("leave", key, rank)
+
+    def listen(self, inbox: str, timeout: float) -> list[str] | None:
+        ranks: list[str] | None = self._call("listen", inbox, timeout, patience=timeout)
+        return ranks
+
+    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
+        self._call("write", key, claims, provided)
+
+    def read(self, key: str, names: Sequence[str] = ()) -> View:
+        return View(*self._call("read", key, names))
+
+    def survey(self) -> Iterator[tuple[str, View]]:
+        yield from self._call("survey", patience=600)
+
+    def sweep(self) -> None:
+        pass
+
+    def weaknesses(self) -> list[str]:
+        return list(self._call("weaknesses"))
+
+    def close(self) -> None:
+        for connection in self._idle.pop(self._domain(), []):
+            connection.close()
+
+
+class ShelteredStore(RelayedStore):
+    """A store that lives in a native thread of this process."""
+
+    def __init__(self, model: Store, open_store: Callable[[], Store]) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="dlock-")
+        super().__init__(Path(self._folder.name, "store"), model.address, model.lease)
+        self.tied_to_process = model.tied_to_process
+        self.counts_holders = model.counts_holders
+        self._relay = Relay(self._path, open_store)
+
+    def sweep(self) -> None:
+        self._call("sweep")
+
+    def close(self) -> None:
+        with suppress(StoreUnavailable):
+            self._call("close")
+        self._relay.close()
+        super().close()
+        self._folder.cleanup()

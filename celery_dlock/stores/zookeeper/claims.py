@@ -1,0 +1,119 @@
+"""Claims on ZooKeeper: persistent nodes, `<root>/claims/<bucket>/<name>:<key>`.
+
+A node holds "<lifetime in ms> <value>", and its lifetime runs from its mtime.
+"""
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Any
+from urllib.parse import quote, unquote
+
+from kazoo import exceptions
+
+from celery_dlock.stores.base import Claim
+from celery_dlock.stores.zookeeper.session import Conflict, Session
+
+BUCKETS = 256
+
+
+def node_name(text: str) -> str:
+    """Any text as one segment of a path."""
+    escaped = quote(text, safe=":@=,")
+    return escaped if escaped.strip(".") else "%" + escaped
+
+
+def text_of(name: str) -> str:
+    return unquote(name) if name.strip("%.") else name[1:]
+
+
+class Claims:
+    def __init__(self, session: Session, root: str) -> None:
+        self._session = session
+        self.folder = f"{root}/claims"
+        self.written = 0
+        self._clock_offset = 0.0
+
+    def set_clock(self, stat: Any) -> None:
+        """Learn the server's time from a node that we have just written."""
+        self._clock_offset = stat.mtime / 1000 - monotonic()
+
+    def now(self) -> float:
+        return monotonic() + self._clock_offset
+
+    def _path(self, key: str, name: str) -> str:
+        node = node_name(f"{name}:{key}")
+        return f"{self.folder}/{zlib.crc32(node.encode()) % BUCKETS:02x}/{node}"
+
+    def request(self, key: str, names: Sequence[str]) -> dict[str, Any]:
+        return {name: self._session.client.get_async(self._path(key, name)) for name in names}
+
+    def collect(self, requests: dict[str, Any]) -> dict[str, Claim]:
+        nodes = ((name, self._session.find(request)) for name, request in requests.items())
+        return {name: claim for name, node in nodes if (claim := self._live(name, node))}
+
+    def _live(self, name: str, node: Any) -> Claim | None:
+        if node is None:
+            return None
+        lifetime, _, value = node[0].decode().partition(" ")
+        left = (node[1].mtime + int(lifetime)) / 1000 - self.now()
+        return Claim(name, value, left) if left > 0 else None
+
+    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
+        session = self._session
+        latest = {claim.name: claim for claim in claims}
+        session.client.sync_async(self.folder)
+        requests = self.request(key, [*filter(None, [provided]), *latest])
+        nodes = {name: session.find(request) for name, request in requests.items()}
+        transaction = session.client.transaction()
+        if provided:
+            if not self._live(provided, nodes[provided]):
+                return
+            transaction.check(self._path(key, provided), nodes[provided][1].version)
+        for name, value, ttl in latest.values():
+            path, data = self._path(key, name), f"{math.ceil(ttl * 1000)} {value}".encode()
+            if nodes[name] and ttl:
+                transaction.set_data(path, data)
+            elif nodes[name]:
+                transaction.delete(path)
+            elif ttl:
+                transaction.create(path, data)
+        if not transaction.operations:
+            return
+        try:
+            session.results(transaction.commit_async())
+        except (exceptions.NodeExistsError, exceptions.BadVersionError):
+            raise Conflict from None
+        except exceptions.NoNodeError:
+            for claim in latest.values():
+                session.ensure(self._path(key, claim.name).rpartition("/")[0])
+            raise Conflict from None
+        self.written += len(latest)
+
+    def buckets(self) -> list[str]:
+        names = self._session.find(self._session.client.get_children_async(self.folder))
+        return [f"{self.folder}/{name}" for name in names or ()]
+
+    def paths(self, bucket: str) -> list[str]:
+        names = self._session.find(self._session.client.get_children_async(bucket))
+        return [f"{bucket}/{name}" for name in names or ()]
+
+    def inspect(self, paths: Sequence[str]) -> list[tuple[str, Claim]]:
+        """The live claims among these nodes, with their keys. Lapsed ones are removed."""
+        return list(self._inspect(paths))
+
+    def _inspect(self, paths: Sequence[str]) -> Iterator[tuple[str, Claim]]:
+        session, removals = self._session, []
+        for path, request in [(path, session.client.get_async(path)) for path in paths]:
+            name, _, key = text_of(path.rpartition("/")[2]).partition(":")
+            node = session.find(request)
+            if claim := self._live(name, node):
+                yield key, claim
+            elif node:
+                removals.append(session.client.delete_async(path, node[1].version))
+        for removal in removals:
+            try:
+                session.find(removal)
+            except exceptions.BadVersionError:
+                continue

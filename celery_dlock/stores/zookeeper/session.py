@@ -1,0 +1,184 @@
+"""A kazoo client whose calls end in time, and whose lease is the one that the server granted."""
+
+import logging
+import ssl
+import threading
+from collections.abc import Callable, Mapping
+from time import monotonic
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+from kazoo import exceptions
+from kazoo.client import KazooClient
+from kazoo.handlers.threading import KazooTimeoutError
+from kazoo.protocol.states import KazooState, KeeperState
+from kazoo.security import make_digest_acl
+
+from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
+
+T = TypeVar("T")
+
+FIRST_CONTACT_TIMEOUT = 3.0
+_PASSING = (
+    exceptions.ConnectionLoss,
+    exceptions.SessionExpiredError,
+    exceptions.SessionMovedError,
+    exceptions.OperationTimeoutError,
+)
+_DENIALS = (exceptions.NoAuthError, exceptions.AuthFailedError, exceptions.InvalidACLError)
+
+# kazoo logs each attempt to reconnect, and at its lowest levels the credentials.
+_kazoo_logger = logging.getLogger("celery_dlock.kazoo")
+_kazoo_logger.setLevel(logging.ERROR)
+
+
+class Conflict(Exception):
+    """A node came or went between reading and writing: read again."""
+
+
+class Session:
+    def __init__(
+        self, url: str, options: Mapping[str, Any], lease: float, on_change: Callable[[], None]
+    ) -> None:
+        parts = urlsplit(url)
+        credentials, _, hosts = parts.netloc.rpartition("@")
+        self.chroot = parts.path.rstrip("/")
+        self.address = f"zookeeper://{hosts}{self.chroot}"
+        self.requested_lease = self.lease = lease
+        self.generation = 0
+        """Rises whenever the connection changes, which drops every watch."""
+        self._on_change = on_change
+        self._connected = threading.Event()
+        self._starting = threading.Lock()
+        self._started = self._ever_connected = False
+        self._bad_certificate: Exception | None = None
+        self._deadline = threading.local()
+        try:
+            self.client = KazooClient(**_client_arguments(hosts, credentials, options, lease))
+        except (TypeError, ValueError, exceptions.ConfigurationError) as error:
+            raise ConfigurationError(
+                "ZooKeeper needs dlock_url = 'zookeeper://host:port,host:port/chroot', and "
+                f"dlock_options that KazooClient takes ({type(error).__name__})."
+            ) from None
+        self.client.add_listener(self._on_state)
+        self._observe_handshake()
+
+    def _observe_handshake(self) -> None:
+        # kazoo keeps both the negotiated timeout and a refused certificate to itself.
+        handshake = self.client._connection._connect
+
+        def observed(*args: object) -> tuple[float, float]:
+            try:
+                read_timeout, connect_timeout = handshake(*args)
+            except Exception as error:
+                if isinstance(error.__context__, ssl.SSLCertVerificationError):
+                    self._bad_certificate = error.__context__
+                raise
+            self.lease = round(read_timeout * 1.5) / 1000
+            self._ever_connected, self._bad_certificate = True, None
+            self._connected.set()
+            return read_timeout, connect_timeout
+
+        self.client._connection._connect = observed
+
+    def _on_state(self, state: str) -> None:
+        self.generation += 1
+        if state != KazooState.CONNECTED:
+            self._connected.clear()
+        self._on_change()
+
+    def run(self, operation: Callable[..., T], *args: object) -> T:
+        """Repeat an operation through conflicts and lost connections, for half a lease."""
+        patience = self.lease / 2
+        if not self._ever_connected:
+            patience = min(max(patience, 1), FIRST_CONTACT_TIMEOUT)
+            with self._starting:
+                if not self._started:
+                    self._started = True
+                    self.client.start_async()
+        give_up = monotonic() + patience
+        while (left := give_up - monotonic()) > 0 and self._connected.wait(left):
+            self._deadline.at = give_up
+            try:
+                return operation(*args)
+            except (Conflict, KazooTimeoutError, *_PASSING):
+                continue
+            except _DENIALS as error:
+                raise self._denied(type(error).__name__) from None
+            except exceptions.KazooException as error:
+                raise StoreUnavailable(f"ZooKeeper at {self.address}: {error!r}") from None
+        if self._bad_certificate or self.client.client_state == KeeperState.AUTH_FAILED:
+            raise self._denied(self._bad_certificate or "authentication failed")
+        raise StoreUnavailable(
+            f"ZooKeeper at {self.address} does not answer: it is down, or this host is past "
+            "its maxClientCnxns."
+        )
+
+    def _denied(self, reason: object) -> AccessDenied:
+        return AccessDenied(f"ZooKeeper at {self.address}: {reason}. Check the credentials.")
+
+    def wait(self, request: Any) -> Any:
+        """The answer to a request that was sent within `run`."""
+        return request.get(timeout=max(self._deadline.at - monotonic(), 0.001))
+
+    def find(self, request: Any) -> Any:
+        """As `wait`, but None if the node does not exist."""
+        try:
+            return self.wait(request)
+        except exceptions.NoNodeError:
+            return None
+
+    def results(self, commit: Any) -> list[Any]:
+        """The results of a transaction. kazoo returns its errors instead of raising them."""
+        results: list[Any] = self.wait(commit)
+        aborted = (exceptions.RolledBackError, exceptions.RuntimeInconsistency)
+        for result in results:
+            if isinstance(result, Exception) and not isinstance(result, aborted):
+                raise result
+        return results
+
+    def remove_if_empty(self, path: str) -> None:
+        try:
+            self.find(self.client.delete_async(path))
+        except exceptions.NotEmptyError:
+            return
+
+    def ensure(self, path: str) -> None:
+        """Create a path. Folders above it may belong to others, so only what is missing."""
+        if path and not self.wait(self.client.exists_async(path)):
+            self.ensure(path.rpartition("/")[0])
+            try:
+                self.wait(self.client.create_async(path))
+            except exceptions.NodeExistsError:
+                return
+
+    def close(self) -> None:
+        if self._started:
+            # Stopping waits for the server, and the session ends by itself if that is gone.
+            stopping = threading.Thread(target=self._stop, name="dlock-zookeeper", daemon=True)
+            try:
+                stopping.start()
+            except RuntimeError:  # Python starts no thread while it exits.
+                self.client.stop()
+            else:
+                stopping.join(2)
+
+    def _stop(self) -> None:
+        self.client.stop()
+        self.client.close()
+
+
+def _client_arguments(
+    hosts: str, credentials: str, options: Mapping[str, Any], lease: float
+) -> dict[str, Any]:
+    arguments = {"check_hostname": bool(options.get("verify_certs", True)), **options}
+    logins = {tuple(login) for login in options.get("auth_data", ())}
+    if credentials:
+        logins.add(("digest", unquote(credentials)))
+    if digests := [login.split(":", 1) for scheme, login in logins if scheme == "digest"]:
+        acl = [make_digest_acl(user, password, all=True) for user, password in digests]
+        arguments.setdefault("default_acl", acl)
+    # By default kazoo's pause between attempts to reconnect grows to an hour.
+    reconnect = {"max_tries": -1, "delay": 0.05, "max_delay": min(lease / 20, 1)}
+    ours = {"hosts": hosts, "timeout": lease, "auth_data": logins, "connection_retry": reconnect}
+    return arguments | ours | {"logger": _kazoo_logger}

@@ -1,0 +1,361 @@
+"""Holds and lines on ZooKeeper: ephemeral children of `<root>/locks/<key>`.
+
+`hold-<owner>` and `wait-<rank>` hold their labels. The zxid that created a hold is its token.
+A waiter watches the place before its own, and only the first watches the holders.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
+
+from kazoo import exceptions
+
+from celery_dlock.stores.base import Bid, Claim, Holder, Place, Store, View, admits
+from celery_dlock.stores.inboxes import Inboxes
+from celery_dlock.stores.zookeeper.claims import Claims, node_name, text_of
+from celery_dlock.stores.zookeeper.session import Conflict, Session
+
+T = TypeVar("T")
+
+HOLD, WAIT = "hold-", "wait-"
+BATCH = 100
+SWEEP_STEPS = 32
+
+
+@dataclass
+class _Node:
+    """A node that this session has made, or may have made."""
+
+    renewed: float
+    alone: bool = False
+    watched_in: int = -1
+    """The generation of the connection in which a watch vouches that the node exists."""
+    place: Place | None = None
+    on_event: Callable[[Any], None] | None = None
+
+
+class ZooKeeperStore(Store):
+    tied_to_process = True
+    has_threads = True
+
+    def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
+        self._inboxes: Inboxes[str] = Inboxes()
+        self._session = session = Session(url, options, lease, self._inboxes.unsettle)
+        self._client = session.client
+        self._root = f"{session.chroot}/{node_name(prefix)}"
+        self._locks = f"{self._root}/locks"
+        self._claims = Claims(session, self._root)
+        self._nodes: dict[str, _Node] = {}
+        self._prepared_in = -1
+        self._sweeping: Iterator[None] = iter(())
+        self.address = session.address
+        self.lease = lease
+
+    def acquire(self, bid: Bid) -> int | View:
+        return self._run(self._acquire, bid)
+
+    def _acquire(self, bid: Bid) -> int | View:
+        folder = self._folder(bid.key)
+        path = f"{folder}/{HOLD}{bid.owner}"
+        first_try = path not in self._nodes
+        node = self._nodes[path] = _Node(monotonic())
+        token = None
+        if first_try and not bid.rank and not bid.barriers:
+            with suppress(Conflict):
+                token = self._created(self._create(bid, path, folder_exists=False))
+                node.alone = True
+        if token is None:
+            children, claims = self._look(bid.key, bid.barriers)
+            creation = None
+            if HOLD + bid.owner not in (children or ()):
+                if claims or not _admits(bid.limit, bid.rank, children or ()):
+                    view = self._view(folder, children, claims)
+                    if not claims and len(view.holders) < len(_named(HOLD, children)):
+                        raise Conflict
+                    del self._nodes[path]
+                    return view
+                creation = self._create(bid, path, children is not None, children or ())
+            token = self._verify(bid, path, creation)
+        if bid.claims:
+            self._claims.write(bid.key, bid.claims)
+        return token
+
+    def _create(self, bid: Bid, path: str, folder_exists: bool, others: Sequence[str] = ()) -> Any:
+        folder = self._folder(bid.key)
+        transaction = self._client.transaction()
+        if not folder_exists:
+            transaction.create(folder)
+        if WAIT + bid.rank in others:
+            transaction.delete(f"{folder}/{WAIT}{bid.rank}")
+            self._nodes.pop(f"{folder}/{WAIT}{bid.rank}", None)
+        transaction.create(path, ephemeral=True)
+        # Of all the steps of a transaction, only this one answers with the zxid.
+        transaction.set_data(path, bid.label.encode())
+        return transaction.commit_async()
+
+    def _created(self, commit: Any) -> int:
+        try:
+            stat = self._session.results(commit)[-1]
+        except exceptions.NodeExistsError:
+            raise Conflict from None
+        except exceptions.NoNodeError:
+            self._session.ensure(self._locks)
+            raise Conflict from None
+        self._claims.set_clock(stat)
+        return int(stat.czxid)
+
+    def _verify(self, bid: Bid, path: str, creation: Any) -> int:
+        """Look again after creating a hold: a rival or a claim may have got in between."""
+        folder, session = self._folder(bid.key), self._session
+        children, claims = self._look(bid.key, bid.barriers)
+        token = self._created(creation) if creation else None
+        holds = _named(HOLD, children)
+        if token is None or len(holds) > bid.limit:
+            holders = self._view(folder, children, {}).holders
+            senior = sorted(holders, key=lambda holder: holder.token)[: bid.limit]
+            token = next((holder.token for holder in senior if holder.owner == bid.owner), None)
+        # A repeated bid may meet the claims that its own grant wrote.
+        ours = set() if creation else {claim[:2] for claim in bid.claims}
+        barred = any(claim[:2] not in ours for claim in claims.values())
+        if token is None or barred:
+            session.find(self._client.delete_async(path))
+            session.remove_if_empty(folder)
+            raise Conflict
+        self._nodes[path].alone = len(children or ()) == 1
+        return token
+
+    def relabel(self, key: str, owner: str, label: str) -> None:
+        path = f"{self._folder(key)}/{HOLD}{owner}"
+        self._run(lambda: self._session.find(self._client.set_async(path, label.encode())))
+
+    def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
+        return self._run(self._renew, holds)
+
+    def _renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
+        # A follower answers reads even while it is cut off; a sync has to reach the leader.
+        self._session.wait(self._client.sync_async(self._root))
+        generation, held, requests = self._session.generation, {}, []
+        for key, owner in holds:
+            path = f"{self._folder(key)}/{HOLD}{owner}"
+            node = self._nodes.get(path)
+            held[owner] = node is not None
+            if node:
+                node.renewed = monotonic()
+                if node.watched_in != generation:
+                    node.watched_in = generation
+                    node.on_event = node.on_event or partial(_unwatch, node)
+                    requests.append((owner, node, self._client.get_async(path, node.on_event)))
+        try:
+            for owner, node, request in requests:
+                if self._session.find(request) is None:
+                    held[owner], node.watched_in = False, -1
+        except BaseException:
+            for _, node, _ in requests:
+                node.watched_in = -1
+            raise
+        return held
+
+    def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
+        if claims:
+            self.write(key, claims)
+        self._run(self._remove, f"{self._folder(key)}/{HOLD}{owner}")
+
+    def _remove(self, path: str) -> None:
+        folder, node = path.rpartition("/")[0], self._nodes.get(path)
+        removed = False
+        if node and node.alone:
+            transaction = self._client.transaction()
+            transaction.delete(path)
+            transaction.delete(folder)
+            with suppress(exceptions.NotEmptyError, exceptions.NoNodeError):
+                removed = bool(self._session.results(transaction.commit_async()))
+        if not removed:
+            removal, stat = self._client.delete_async(path), self._client.exists_async(folder)
+            self._session.find(removal)
+            if (stat := self._session.wait(stat)) and not stat.numChildren:
+                self._session.remove_if_empty(folder)
+        self._nodes.pop(path, None)
+
+    def ticket(self) -> int:
+        return self._run(self._touch)
+
+    def _touch(self) -> int:
+        if not (stat := self._session.find(self._client.set_async(self._locks, b""))):
+            self._session.ensure(self._locks)
+            raise Conflict
+        self._claims.set_clock(stat)
+        return int(stat.mzxid)
+
+    def stand(self, place: Place) -> float:
+        return 0 if self._run(self._stand, place) else self.lease
+
+    def _stand(self, place: Place) -> bool:
+        path = f"{self._folder(place.key)}/{WAIT}{place.rank}"
+        node = self._nodes.setdefault(path, _Node(0))
+        node.renewed, previous = monotonic(), node.place
+        node.on_event = node.on_event or (lambda _: self._inboxes.put(place.inbox, path))
+        node.place = place
+        if previous and previous != place:
+            self._session.find(self._client.set_async(path, place.label.encode()))
+        turn = self._watch(path) if previous else None
+        if turn is None:
+            try:
+                self._session.wait(
+                    self._client.create_async(path, place.label.encode(), ephemeral=True)
+                )
+            except exceptions.NoNodeError:
+                self._session.ensure(self._folder(place.key))
+            except exceptions.NodeExistsError:
+                pass
+            turn = self._watch(path)
+        if turn is None:
+            raise Conflict
+        return turn
+
+    def _watch(self, path: str) -> bool | None:
+        """Whether it is a place's turn; if not, watch what it waits for. None if it is gone."""
+        node, find = self._nodes.get(path), self._session.find
+        if not node or not node.place:
+            return None
+        folder, _, name = path.rpartition("/")
+        children = find(self._client.get_children_async(folder)) or ()
+        if name not in children:
+            return None
+        if _admits(node.place.limit, node.place.rank, children):
+            return True
+        ahead = [place for place in _named(WAIT, children) if place < name]
+        awaited = ahead[-1:] or _named(HOLD, children)
+        requests = [self._client.get_async(f"{folder}/{n}", node.on_event) for n in awaited]
+        if not all([find(request) for request in requests]):  # noqa: C419
+            raise Conflict
+        return False
+
+    def leave(self, key: str, rank: str) -> None:
+        if (path := f"{self._folder(key)}/{WAIT}{rank}") in self._nodes:
+            self._run(self._remove, path)
+
+    def listen(self, inbox: str, timeout: float) -> list[str] | None:
+        paths = self._inboxes.take(inbox, timeout)
+        if paths is None:
+            return None
+        return [path.rpartition(WAIT)[2] for path in paths if self._run(self._watch, path)]
+
+    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
+        self._run(self._claims.write, key, claims, provided)
+
+    def read(self, key: str, names: Sequence[str] = ()) -> View:
+        return self._run(lambda: self._view(self._folder(key), *self._look(key, names)))
+
+    def survey(self) -> Iterator[tuple[str, View]]:
+        claims: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
+        for batch in self._inspect_claims():
+            for key, claim in batch:
+                claims[key][claim.name] = claim
+        for folders in _batches(self._run(self._folders)):
+            for folder, view in self._run(self._views, folders):
+                key = text_of(folder.rpartition("/")[2])
+                if any(view := view._replace(claims=claims.pop(key, {}))):
+                    yield key, view
+        yield from ((key, View([], [], found)) for key, found in claims.items())
+
+    def _views(self, folders: Sequence[str]) -> list[tuple[str, View]]:
+        listings = [(folder, self._client.get_children_async(folder)) for folder in folders]
+        return [(folder, self._view(folder, self._session.find(r), {})) for folder, r in listings]
+
+    def sweep(self) -> None:
+        # The session outlives those whom it serves, so their nodes need a lease of their own.
+        for path, node in list(self._nodes.items()):
+            if monotonic() - node.renewed > self.lease:
+                self._run(self._remove, path)
+        steps, self._claims.written = SWEEP_STEPS + self._claims.written // 8, 0
+        for _ in range(steps):
+            if next(self._sweeping, True):
+                self._sweeping = self._sweep_round()
+                break
+
+    def _sweep_round(self) -> Iterator[None]:
+        for folders in _batches(self._run(self._folders)):
+            yield self._run(self._remove_empty, folders)
+        for _ in self._inspect_claims(tidy=True):
+            yield None
+
+    def _remove_empty(self, folders: Sequence[str]) -> None:
+        for folder, request in [(f, self._client.exists_async(f)) for f in folders]:
+            if (stat := self._session.wait(request)) and not stat.numChildren:
+                self._session.remove_if_empty(folder)
+
+    def _inspect_claims(self, tidy: bool = False) -> Iterator[list[tuple[str, Claim]]]:
+        for bucket in self._run(self._claims.buckets):
+            for paths in _batches(self._run(self._claims.paths, bucket)):
+                yield self._run(self._claims.inspect, paths)
+            if tidy:
+                self._run(self._remove_empty, [bucket])
+
+    def weaknesses(self) -> list[str]:
+        self.ticket()
+        if abs(self.lease - self._session.requested_lease) < 0.01:
+            return []
+        return [
+            f"ZooKeeper clamps the session timeout, so the lease is {self.lease:g} s and not the "
+            f"{self._session.requested_lease:g} s of dlock_lease. See its minSessionTimeout and "
+            "maxSessionTimeout."
+        ]
+
+    def close(self) -> None:
+        self._session.close()
+        self._inboxes.unsettle()
+
+    def _run(self, operation: Callable[..., T], *args: object) -> T:
+        if self._prepared_in != (generation := self._session.generation):
+            self._session.run(self._touch)
+            self._prepared_in, self.lease = generation, self._session.lease
+        return self._session.run(operation, *args)
+
+    def _folder(self, key: str) -> str:
+        return f"{self._locks}/{node_name(key)}"
+
+    def _folders(self) -> list[str]:
+        names = self._session.find(self._client.get_children_async(self._locks))
+        return [f"{self._locks}/{name}" for name in names or ()]
+
+    def _look(self, key: str, names: Sequence[str]) -> tuple[list[str] | None, dict[str, Claim]]:
+        # In this order: a holder writes its claims before it leaves.
+        self._client.sync_async(self._root)
+        listing = self._client.get_children_async(self._folder(key))
+        claims = self._claims.request(key, names)
+        return self._session.find(listing), self._claims.collect(claims)
+
+    def _view(self, folder: str, children: list[str] | None, claims: dict[str, Claim]) -> View:
+        view = View([], [], claims)
+        names = sorted(children or ())
+        for name, request in [(n, self._client.get_async(f"{folder}/{n}")) for n in names]:
+            if not (node := self._session.find(request)):
+                continue
+            label, stat = node[0].decode(), node[1]
+            if name.startswith(HOLD):
+                age = max(self._claims.now() - stat.ctime / 1000, 0)
+                view.holders.append(Holder(name.removeprefix(HOLD), label, stat.czxid, age, None))
+            else:
+                view.line.append(label)
+        return view
+
+
+def _unwatch(node: _Node, event: object) -> None:
+    node.watched_in = -1
+
+
+def _named(kind: str, children: Sequence[str] | None) -> list[str]:
+    return sorted(name for name in children or () if name.startswith(kind))
+
+
+def _admits(limit: int, rank: str, children: Sequence[str]) -> bool:
+    ranks = [name.removeprefix(WAIT) for name in _named(WAIT, children)]
+    return admits(limit, rank, len(_named(HOLD, children)), ranks)
+
+
+def _batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
