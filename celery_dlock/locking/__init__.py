@@ -1,0 +1,1 @@
+"""Holding and waiting, on any store. Nothing here knows of tasks."""

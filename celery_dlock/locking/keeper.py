@@ -1,0 +1,199 @@
+"""Takes, renews and releases all the holds of one process."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from time import monotonic
+
+from celery_dlock import native
+from celery_dlock.errors import ConfigurationError, StoreUnavailable
+from celery_dlock.locking.events import emit, logger
+from celery_dlock.locking.hold import Hold, Witness, held_here
+from celery_dlock.locking.line import Line
+from celery_dlock.stores.base import Bid, Claim, Store, View
+
+# Shares of the lease. A stall of half a lease that starts just before a renewal ends at 0.625.
+# A silent hold is given up at 0.75, and a body that carries on is killed by 0.95.
+RENEW_EVERY = 0.125
+TRUST_FOR = 0.75
+KILL_AFTER = 0.15
+TICK = 0.025
+LONG_AGO = 0.001
+
+
+class Keeper:
+    """One thread renews. Another only reads the clock, so a blocked store cannot hide a loss."""
+
+    def __init__(self, store: Store, witness: Witness | None = None) -> None:
+        self.store = store
+        self.line = Line(store)
+        self.wards: dict[str, Hold] = {}
+        """Holds of other processes, renewed with our own."""
+        self._sweeps = witness is None
+        self._witness = witness or Witness()
+        self._holds: dict[str, Hold] = {}
+        self._reported: set[str] = set()
+        self._unreleased: dict[str, tuple[Hold, Sequence[Claim], float]] = {}
+        self._renewer, self._watchdog = native.Bell(), native.Bell()
+        self._once = native.mutex()
+        self._closed = self._store_is_down = False
+
+    def check_limit(self, limit: int) -> None:
+        if limit > 1 and not self.store.counts_holders:
+            raise ConfigurationError(
+                "Redlock admits one holder only, because majorities cannot count higher. "
+                "For a limit above 1, use one Redis, Sentinel, Cluster or ZooKeeper."
+            )
+
+    def reenter(self, key: str) -> Hold | None:
+        """Take once more a key that this thread or greenlet holds."""
+        if hold := held_here().get((self, key)):
+            hold.depth += 1
+        return hold
+
+    def acquire(
+        self, bid: Bid, task: str = "", task_id: str = "", waited: float = 0
+    ) -> Hold | View:
+        self.start()
+        hold = Hold(bid.key, bid.owner, task, task_id, self._witness)
+        self._witness.note(hold)
+        try:
+            hold.since = monotonic()
+            answer = self.store.acquire(bid)
+            if not isinstance(answer, int):
+                self._witness.forget(hold)
+                return answer
+            hold.token, hold.deadline = answer, hold.since + self.store.lease * TRUST_FOR
+            self._witness.note(hold)
+            self._holds[hold.owner] = held_here()[self, hold.key] = hold
+            emit("acquired", hold.key, task, task_id, token=answer, waited=waited)
+        except BaseException:
+            # Only the reply may have been lost.
+            self._drop(hold)
+            self.release_later(hold)
+            raise
+        return hold
+
+    def release(self, hold: Hold, claims: Sequence[Claim] = ()) -> None:
+        """Undo one acquisition. If the store is down, the release is repeated until it is back."""
+        hold.depth -= 1
+        if hold.depth:
+            return
+        hold.interrupt = None
+        if hold.lost:
+            self._report(hold)
+        try:
+            self._drop(hold)
+            self.store.release(hold.key, hold.owner, claims)
+            self._witness.forget(hold)
+        except BaseException as error:
+            self.release_later(hold, claims)
+            if not isinstance(error, StoreUnavailable):
+                raise
+        held = monotonic() - hold.since
+        emit("released", hold.key, hold.task, hold.task_id, token=hold.token, held=held)
+
+    def _drop(self, hold: Hold) -> None:
+        self._holds.pop(hold.owner, None)
+        self._reported.discard(hold.owner)
+        held_here().pop((self, hold.key), None)
+        hold.is_released = True
+
+    def release_later(self, hold: Hold, claims: Sequence[Claim] = ()) -> None:
+        pointless_after = max([2 * self.store.lease, *(claim.ttl for claim in claims)])
+        self._unreleased[hold.owner] = (hold, claims, monotonic() + pointless_after)
+        self.start()
+        self._renewer.ring()
+
+    def report_outage(self, problem: object) -> None:
+        if not self._store_is_down:
+            self._store_is_down = True
+            logger.warning("The lock store is unavailable; locked tasks are put off. %s", problem)
+
+    def report_recovery(self) -> None:
+        if self._store_is_down:
+            self._store_is_down = False
+            logger.warning("The lock store is back.")
+
+    def start(self) -> None:
+        if self._once.acquire(blocking=False):
+            native.spawn(self._renew_forever, "dlock-keeper")
+            native.spawn(self._watch_forever, "dlock-watchdog")
+
+    def _renew_forever(self) -> None:
+        due = monotonic() + min(self.store.lease * RENEW_EVERY, 0.5)
+        while not self._closed:
+            self._renewer.wait(due - monotonic())
+            started, lease = monotonic(), self.store.lease
+            try:
+                if started >= due:
+                    due = started + lease * TICK
+                    if self.renew():
+                        due = started + self.store.lease * RENEW_EVERY
+                self._release_overdue()
+                if self._sweeps and not self._closed:
+                    self.store.sweep()
+            except StoreUnavailable as error:
+                if self._holds:
+                    self.report_outage(error)
+            except Exception:
+                logger.exception("The lock keeper failed, and carries on.")
+
+    def renew(self) -> bool:
+        """Renew all holds, and tell whether the store answered for each."""
+        holds = self.wards.copy() | self._holds.copy()
+        if not holds:
+            return True
+        sent = monotonic()
+        answers = self.store.renew([(hold.key, owner) for owner, hold in holds.items()])
+        deadline = sent + self.store.lease * TRUST_FOR
+        for owner, still_held in answers.items():
+            hold = holds[owner]
+            # A hold that was released meanwhile is gone from the store without being lost.
+            if hold.is_released or hold.loss:
+                continue
+            hold.deadline = deadline if still_held else LONG_AGO
+            if not still_held:
+                hold.loss = "its hold is no longer in the store"
+                self._watchdog.ring()
+            hold.witness.note(hold)
+        if self._holds:
+            self.report_recovery()
+        return len(answers) == len(holds)
+
+    def _release_overdue(self) -> None:
+        for owner, (hold, claims, pointless_at) in self._unreleased.copy().items():
+            if monotonic() < pointless_at:
+                self.store.release(hold.key, owner, claims)
+            self._unreleased.pop(owner, None)
+            hold.witness.forget(hold)
+
+    def _watch_forever(self) -> None:
+        while not self._closed:
+            self._watchdog.wait(min(self.store.lease * TICK, 0.1) if self._holds else 0.2)
+            self.interrupt_lost()
+
+    def interrupt_lost(self) -> None:
+        lost = [hold for hold in self._holds.copy().values() if hold.lost]
+        for hold in lost:
+            if interrupt := hold.interrupt:
+                interrupt()
+        for hold in lost:
+            self._report(hold)
+
+    def _report(self, hold: Hold) -> None:
+        if hold.owner in self._holds and hold.owner not in self._reported:
+            self._reported.add(hold.owner)
+            details = {"token": hold.token, "held": monotonic() - hold.since, "reason": hold.loss}
+            emit("lost", hold.key, hold.task, hold.task_id, **details)
+
+    def close(self) -> None:
+        """Give up all places and holds. For when no body runs any more."""
+        self._closed = True
+        self._renewer.ring()
+        self._watchdog.ring()
+        with suppress(StoreUnavailable):
+            self.line.close()
+            for hold in self._holds.copy().values():
+                self.store.release(hold.key, hold.owner)
+            self._release_overdue()
+        self.store.close()

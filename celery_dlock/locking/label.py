@@ -1,0 +1,43 @@
+"""Who is behind a hold or a place. The store keeps it as JSON, which later releases may extend."""
+
+import json
+import os
+import socket
+from json.encoder import encode_basestring_ascii as quoted
+from typing import NamedTuple
+
+_HOST = socket.gethostname()
+_compact = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Label(NamedTuple):
+    task: str = ""
+    id: str = ""
+    host: str = ""
+    pid: int = 0
+    attempt: str = ""
+    """What the copies of a message share."""
+    call: str = ""
+    """What equal unique calls share."""
+    finishing: bool = False
+    """The body has ended, so its result may be visible."""
+    waiting: int = 0
+    """On the first place of a process: how many wait there in all."""
+    next: tuple[tuple[str, str], ...] = ()
+    """On that place too: the task and id of the first few of them."""
+
+
+def write_label(task: str = "", id: str = "", attempt: str = "", call: str = "") -> str:
+    return (
+        f'{{"task":{quoted(task)},"id":{quoted(id)},"host":{quoted(_HOST)},"pid":{os.getpid()},'
+        f'"attempt":{quoted(attempt)},"call":{quoted(call)}}}'
+    )
+
+
+def extend_label(label: str, **fields: object) -> str:
+    return f"{label[:-1]},{_compact(fields)[1:]}"
+
+
+def read_label(label: str) -> Label:
+    fields = json.loads(label or "{}")
+    return Label(**{name: fields[name] for name in Label._fields if name in fields})
