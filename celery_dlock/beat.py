@@ -1,0 +1,104 @@
+"""Lets any number of beats run: each tick of a locked task is sent by the first to claim it."""
+
+from collections.abc import Callable
+from datetime import datetime, time, timedelta
+from functools import partial
+from typing import Any
+
+from celery.schedules import crontab
+
+from celery_dlock.canonical import Unstable, canonical, digest
+from celery_dlock.errors import LockError
+from celery_dlock.locking.events import logger
+from celery_dlock.locking.ids import new_id
+from celery_dlock.locking.label import write_label
+from celery_dlock.obstacles import TICK
+from celery_dlock.runtime import runtime_of
+from celery_dlock.stores.base import Bid, Claim, View
+
+CLOCK_ALLOWANCE = 600
+_CRON_FIELDS = ("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
+
+
+def share_ticks(sender: Any, **_: object) -> None:
+    scheduler = sender.scheduler
+    # Unlike `apply_entry`, this method lets a failed publish show.
+    scheduler.apply_async = partial(_send_once, scheduler, scheduler.apply_async, new_id())
+
+
+def _send_once(
+    scheduler: Any, send: Callable[..., Any], beat: str, entry: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if not hasattr(type(scheduler.app.tasks.get(entry.task)), "lock_options"):
+        return send(entry, *args, **kwargs)
+    key, claim = f"beat:{entry.task}:{_identity(entry)}"[-200:], _claim(entry.schedule, beat)
+    # The hold keeps other beats out until the claim, which only a publish earns, is written.
+    bid = Bid(key, new_id(), label=write_label(entry.task), barriers=[claim.name])
+    try:
+        store = runtime_of(scheduler.app).keeper.store
+        answer = store.acquire(bid)
+        if isinstance(answer, View) and [c.value for c in answer.claims.values()] == [beat]:
+            answer = store.acquire(bid._replace(barriers=()))
+    except LockError as error:
+        logger.warning("Sending %s without knowing whether another beat has. %s", entry.name, error)
+        return send(entry, *args, **kwargs)
+    if isinstance(answer, View):
+        logger.info("Not sending %s: another beat has sent this tick.", entry.name)
+        return None
+    claims = []
+    try:
+        result = send(entry, *args, **kwargs)
+        claims.append(_claim(entry.schedule, beat)._replace(name=claim.name))
+        return result
+    finally:
+        try:
+            store.release(key, bid.owner, claims)
+        except LockError as error:
+            logger.warning("Another beat may send this tick of %s too. %s", entry.name, error)
+
+
+def _identity(entry: Any) -> str:
+    schedule = entry.schedule
+    if isinstance(schedule, crontab):
+        when = [*(sorted(getattr(schedule, field)) for field in _CRON_FIELDS), str(schedule.tz)]
+    else:
+        when = [getattr(schedule, "seconds", None) or str(schedule)]
+    route = [entry.options.get(name) for name in ("queue", "exchange", "routing_key")]
+    keywords = [part for pair in sorted((entry.kwargs or {}).items()) for part in pair]
+    parts = [entry.name, when, *route, list(map(_form, entry.args or ())), *keywords]
+    return digest(" ".join(map(_form, parts)))
+
+
+def _form(value: object) -> str:
+    try:
+        return canonical(value)
+    except Unstable:
+        return str(getattr(value, "name", type(value).__name__))
+
+
+def _claim(schedule: Any, beat: str) -> Claim:
+    now = schedule.maybe_make_aware(schedule.now()).astimezone(schedule.tz)
+    remaining = schedule.remaining_estimate(now).total_seconds()
+    if isinstance(schedule, crontab):
+        instant = int(_last_instant(schedule, now).timestamp())
+        return Claim(f"{TICK}-{instant}", beat, max(remaining, 0) + CLOCK_ALLOWANCE)
+    if remaining <= 0:
+        return Claim(TICK, beat, getattr(schedule, "seconds", CLOCK_ALLOWANCE))
+    # A little short of the period, so that a restarted beat does not meet its former claim.
+    return Claim(TICK, beat, remaining - min(remaining / 10, 5))
+
+
+def _last_instant(schedule: crontab, now: datetime) -> datetime:
+    """The scheduled minute that a tick sent now stands for, even if the beat is late."""
+    minutes = sorted((time(h, m) for h in schedule.hour for m in schedule.minute), reverse=True)
+    for days_ago in range(366 * 40):
+        day = now - timedelta(days=days_ago) if days_ago else now
+        if (
+            day.month in schedule.month_of_year
+            and day.day in schedule.day_of_month
+            and day.isoweekday() % 7 in schedule.day_of_week
+        ):
+            for minute in minutes:
+                if days_ago or minute <= now.time():
+                    return day.replace(hour=minute.hour, minute=minute.minute, second=0)
+    return now.replace(second=0)

@@ -1,0 +1,141 @@
+"""`celery -A proj dlock ...`. Celery imports this for every command, so it starts nothing."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import click
+from celery import Celery
+
+from celery_dlock.errors import LockError
+from celery_dlock.keys import checked_key
+from celery_dlock.lock import Lock
+from celery_dlock.locking.ids import new_id
+from celery_dlock.obstacles import CLOSED, DONE, QUEUED, RETRY, SENDING, TICK, kind_of
+from celery_dlock.runtime import runtime_of
+from celery_dlock.status import KeyStatus, all_keys, key_status
+from celery_dlock.stores.base import Claim
+
+_CLAIMS = {
+    RETRY: "kept for the retry of {id}, for up to {time}",
+    CLOSED: "closed by lock_min_hold for another {time}",
+    QUEUED: "{id} is queued, and stands for equal sends for up to {time}",
+    SENDING: "a unique call is being published",
+    TICK: "a beat has sent this tick",
+}
+
+
+@click.group()
+def dlock() -> None:
+    """Inspect and free the locks of celery-dlock."""
+
+
+@contextmanager
+def _app() -> Iterator[Celery]:
+    try:
+        yield click.get_current_context().obj.app
+    except LockError as error:
+        raise click.ClickException(str(error)) from None
+
+
+@dlock.command("list")
+@click.argument("pattern", default="*")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list of objects.")
+def list_keys(pattern: str, as_json: bool) -> None:
+    """Show each key in use: holders, line and claims.
+
+    PATTERN is a glob or a piece of text, and matches keys, task names and task ids.
+    """
+    with _app() as app:
+        found = sorted((s for s in all_keys(app) if _matches(s, pattern)), key=lambda s: s.key)
+    if as_json:
+        click.echo(json.dumps([asdict(status) for status in found], indent=2))
+    else:
+        click.echo("\n".join(map(_render, found)) or "No key is in use.")
+
+
+@dlock.command()
+@click.argument("key")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+def release(key: str, yes: bool) -> None:
+    """Free KEY. Its holder gets LockLost at its next renewal, and runs on until then."""
+    with _app() as app:
+        store, key = runtime_of(app).keeper.store, checked_key(key)
+        view = next((view for found, view in store.survey() if found == key), None)
+        barriers = [n for n in (view.claims if view else ()) if kind_of(n) != DONE]
+        if not view or not (view.holders or barriers):
+            raise click.ClickException(f"Nothing holds {key!r}. `dlock list` shows the keys.")
+        click.echo(_render(key_status(key, app=app)))
+        if not yes:
+            click.confirm("Free this key? The next run may overlap its holder", abort=True)
+        # Only the holders that were shown: the key may have changed hands during the question.
+        store.write(key, [Claim(name) for name in barriers])
+        for holder in view.holders:
+            store.release(key, holder.owner)
+    click.echo("Released.")
+
+
+@dlock.command()
+def check() -> None:
+    """Take and release a lock, and report what weakens the guarantees."""
+    from celery_dlock.worker.steps import check_tasks
+
+    with _app() as app:
+        app.loader.import_default_modules()
+        check_tasks(app)
+        settings, keeper = runtime_of(app)
+        click.echo(f"store       {keeper.store.address}\nprefix      {settings.prefix}")
+        weaknesses, times = keeper.store.weaknesses(), []
+        for _ in range(5):
+            started = perf_counter()
+            with Lock(f"dlock-check:{new_id()}", app=app):
+                pass
+            times.append(perf_counter() - started)
+        click.echo(f"lease       {keeper.store.lease:g} s")
+    click.echo(f"round trip  {median(times) * 1000:.2f} ms to take and release a lock")
+    for weakness in weaknesses:
+        click.echo(f"warning     {weakness}")
+    click.echo("Locking works.")
+
+
+def _matches(status: KeyStatus, pattern: str) -> bool:
+    people: list[Any] = [*status.holders, *status.waiters]
+    names = [status.key, *(p.task for p in people), *(p.id for p in [*people, *status.claims])]
+    return any(name and (pattern in name or fnmatchcase(name, pattern)) for name in names)
+
+
+def _render(status: KeyStatus) -> str:
+    lines = []
+    for holder in status.holders:
+        left = "" if holder.lease_left is None else f", lease left {_time(holder.lease_left)}"
+        where = f"on {holder.host} (pid {holder.pid}) for {_time(holder.age)}{left}"
+        lines.append(f"held by {_who(holder.task, holder.id)} {where}")
+    if status.waiting:
+        first = status.waiters[0]
+        lines.append(
+            f"{status.waiting} waiting, first {_who(first.task, first.id)} on {first.host}"
+        )
+    for claim in status.claims:
+        if claim.kind in _CLAIMS:
+            lines.append(_CLAIMS[claim.kind].format(id=claim.id, time=_time(claim.expires_in)))
+    if finished := Counter(claim.kind for claim in status.claims)[DONE]:
+        lines.append(f"records of finished attempts: {finished}")
+    return "\n  ".join(map(_printable, [status.key, *dict.fromkeys(lines)]))
+
+
+def _who(task: str | None, task_id: str | None) -> str:
+    return f"{task}[{task_id}]" if task_id else task or "a Lock"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

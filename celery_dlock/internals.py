@@ -1,0 +1,117 @@
+"""All that we use of Celery and kombu beyond their documented interface.
+
+tests/test_internals.py pins each of these on the oldest and the newest Celery.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any
+
+from celery import Celery, Task
+from celery.app.control import Control
+from celery.app.trace import trace_ok_t
+from celery.backends.base import DisabledBackend
+from celery.backends.rpc import RPCBackend
+from celery.utils.functional import maybe_list
+from celery.utils.quorum_queues import detect_quorum_queues
+
+Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
+REQUEST_CALLBACKS = ("on_accepted", "on_success", "on_failure", "on_timeout")
+
+
+class WrappedTracer:
+    """`Task.__trace__`: the worker sets it to the function that runs a call and its hooks."""
+
+    def __init__(self, wrap: Callable[[Task, Tracer], Tracer]) -> None:
+        self._wrap = wrap
+
+    def __get__(self, task: Task | None, owner: type | None = None) -> Tracer | None:
+        return None if task is None else vars(task).get("__trace__")
+
+    def __set__(self, task: Task, tracer: Tracer | None) -> None:
+        vars(task)["__trace__"] = tracer and self._wrap(task, tracer)
+
+
+def untraced(value: object) -> Any:
+    """A tracer's result that reaches the request's `on_success` as `value`."""
+    return trace_ok_t(None, None, 0, value)
+
+
+def trace_here(request: Any) -> tuple[bool, Any, float]:
+    """Run a request in this thread, and return what a pool would pass to its `on_success`."""
+    context_of(request)  # Adds the canvas to the request's dict.
+    result, failure, runtime, text = request.task.__trace__(
+        request.id, request.args, request.kwargs, request.request_dict
+    )
+    return (True, result, runtime) if failure else (False, text, runtime)
+
+
+def context_of(request: Any) -> Any:
+    """What `self.request` would be for a request in the main process."""
+    return request._context
+
+
+def reserve(request: Any) -> None:
+    from celery.worker import state
+
+    state.task_reserved(request)
+
+
+def unreserve(request: Any, *, forget: bool) -> None:
+    """Stop counting a request against the pool. Unless forgotten, a revoke still finds it."""
+    from celery.worker import state
+
+    state.reserved_requests.discard(request)
+    # A copy of the message has the same id, and may be running.
+    if forget and state.requests.get(request.id) is request:
+        del state.requests[request.id]
+        for other in tuple(state.active_requests):
+            state.requests.setdefault(other.id, other)
+
+
+def has_static_prefetch(consumer: Any) -> bool:
+    """With quorum queues, a consumer keeps the prefetch count that it started with."""
+    app, driver = consumer.app, consumer.connection.transport.driver_type
+    return bool(app.conf.worker_detect_quorum_queues and detect_quorum_queues(app, driver)[0])
+
+
+def restore(consumer: Any, requests: Iterable[Any]) -> None:
+    """Put messages of a lost Redis connection back now, not after the visibility timeout."""
+    if consumer.connection.transport.driver_type == "redis":
+        for request in requests:
+            consumer.task_consumer.channel.qos.restore_by_tag(request.message.delivery_tag)
+
+
+def before_revoking(callback: Callable[[Celery, list[str]], None]) -> None:
+    """Celery has no signal for `control.revoke`."""
+    revoke = Control.revoke
+
+    @wraps(revoke)
+    def observed(control: Control, task_id: Any, *args: Any, **kwargs: Any) -> Any:
+        callback(control.app, list(maybe_list(task_id) or ()))
+        return revoke(control, task_id, *args, **kwargs)
+
+    Control.revoke = observed
+
+
+def on_revoke_command(callback: Callable[[Celery, list[str]], None]) -> None:
+    """Nor for a worker's receipt of it, until the message is about to run."""
+    from celery.worker.control import Panel
+
+    revoke = Panel.data["revoke"]
+
+    @wraps(revoke)
+    def observed(state: Any, task_id: Any, *args: Any, **kwargs: Any) -> Any:
+        callback(state.app, list(maybe_list(task_id) or ()))
+        return revoke(state, task_id, *args, **kwargs)
+
+    Panel.data["revoke"] = observed
+
+
+def stores_results(backend: object) -> bool:
+    return not isinstance(backend, DisabledBackend)
+
+
+def shares_results(backend: object) -> bool:
+    """Whether anyone but the sender can wait for a result, or there is none to wait for."""
+    return not isinstance(backend, RPCBackend)

@@ -1,0 +1,108 @@
+"""`Lock`, for code outside tasks."""
+
+from datetime import timedelta
+from types import TracebackType
+
+from celery import Celery
+from celery.app import app_or_default
+
+from celery_dlock import values
+from celery_dlock.errors import LockError
+from celery_dlock.keys import checked_key
+from celery_dlock.locking.blocking import Turns
+from celery_dlock.locking.events import emit
+from celery_dlock.locking.hold import Hold, held_here
+from celery_dlock.locking.ids import new_id
+from celery_dlock.locking.keeper import Keeper
+from celery_dlock.locking.label import write_label
+from celery_dlock.obstacles import describe
+from celery_dlock.runtime import runtime_of
+from celery_dlock.stores.base import Bid
+
+
+class Lock:
+    """Excludes other `Lock`s on `key`, and tasks whose `lock_key` gives the same text.
+
+    Threads may share one. A thread may take a key again, and releases it as often as it took it.
+    """
+
+    def __init__(self, key: str, *, app: Celery | None = None, limit: int = 1) -> None:
+        self.key = checked_key(key)
+        self._app = app
+        self._limit = values.count("limit", limit)
+        self._taken: list[tuple[Keeper, Hold]] = []
+        self._latest: Hold | None = None
+
+    def acquire(self, blocking: bool = True, timeout: float | timedelta | None = None) -> bool:
+        """Take the key, and tell whether that worked. Raises StoreUnavailable in an outage."""
+        patience = None if timeout is None else values.seconds("timeout", timeout)
+        keeper = runtime_of(app_or_default(self._app)).keeper
+        keeper.check_limit(self._limit)
+        hold = keeper.reenter(self.key) or self._take(keeper, patience if blocking else 0)
+        if hold:
+            self._taken.append((keeper, hold))
+            self._latest = hold
+        return hold is not None
+
+    def _take(self, keeper: Keeper, timeout: float | None) -> Hold | None:
+        bid = Bid(self.key, new_id(), self._limit, write_label())
+        answer = keeper.acquire(bid)
+        if isinstance(answer, Hold):
+            return answer
+        emit("contended", self.key, "", "", reason=describe(answer))
+        with Turns(keeper.line, self.key, self._limit, timeout) as turns:
+            while turns.wait():
+                bid = bid._replace(owner=new_id(), rank=turns.rank)
+                if isinstance(answer := keeper.acquire(bid, waited=turns.waited), Hold):
+                    return answer
+        return None
+
+    def release(self) -> None:
+        """Give the key back. Raises LockLost if it was lost meanwhile."""
+        self._release().check()
+
+    def _release(self) -> Hold:
+        if not (taken := self._mine()):
+            raise LockError(f"This thread has not acquired {self.key!r} with this Lock.")
+        self._taken.remove(taken)
+        keeper, hold = taken
+        keeper.release(hold)
+        return hold
+
+    def _mine(self) -> tuple[Keeper, Hold] | None:
+        here = held_here()
+        return next((t for t in self._taken.copy() if here.get((t[0], self.key)) is t[1]), None)
+
+    @property
+    def _hold(self) -> Hold:
+        if not (hold := taken[1] if (taken := self._mine()) else self._latest):
+            raise LockError(f"This Lock has not acquired {self.key!r} yet.")
+        return hold
+
+    @property
+    def token(self) -> int:
+        """The fencing token: higher than that of every earlier hold of the key."""
+        return self._hold.token
+
+    @property
+    def lost(self) -> bool:
+        """Whether another may have been granted the key while we held it."""
+        return self._hold.lost
+
+    def check(self) -> None:
+        """Raise LockLost if the lock is lost."""
+        self._hold.check()
+
+    def __enter__(self) -> "Lock":
+        self.acquire()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        hold = self._release()
+        if error is None:
+            hold.check()
+
+    def __repr__(self) -> str:
+        return f"<Lock {self.key!r}>"

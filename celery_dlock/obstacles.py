@@ -1,0 +1,32 @@
+"""The claims that the task layer makes, and words for whatever is in a call's way."""
+
+from celery_dlock.locking.label import read_label
+from celery_dlock.stores.base import View
+
+# A claim's name is one of these, a dash, and a digest. docs/formats.md has their values.
+DONE = "done"
+RETRY = "retry"
+CLOSED = "closed"
+SENDING = "sending"
+QUEUED = "queued"
+TICK = "tick"
+POINTER = "pointer"
+
+
+def kind_of(claim_name: str) -> str:
+    return claim_name.partition("-")[0]
+
+
+def describe(view: View) -> str:
+    for name, value, ttl in view.claims.values():
+        task_id = value.partition(" ")[2]
+        if kind_of(name) == RETRY:
+            return f"kept for the retry of {task_id}"
+        if kind_of(name) == CLOSED:
+            return f"closed for another {ttl:.1f} s by the run of {task_id}"
+    if not view.holders:
+        return "others are in line for it"
+    label = read_label(view.holders[0].label)
+    others = f" and {len(view.holders) - 1} more" if len(view.holders) > 1 else ""
+    who = f"{label.task}[{label.id}]" if label.task else "a Lock"
+    return f"held by {who} on {label.host} (pid {label.pid}){others}"

@@ -1,0 +1,112 @@
+"""A task's lock options, checked once."""
+
+import difflib
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from celery import Task
+
+from celery_dlock import values
+from celery_dlock.canonical import digest
+from celery_dlock.errors import ConfigurationError
+from celery_dlock.keys import Keys
+
+POLICIES = ("skip", "retry", "wait")
+NAMES = (
+    "on_contention",
+    "lock_args",
+    "lock_key",
+    "lock_wait_timeout",
+    "lock_retry_delay",
+    "lock_retry_delay_max",
+    "lock_limit",
+    "lock_min_hold",
+    "unique",
+    "unique_for",
+    "on_lock_lost",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    keys: Keys
+    policy: str
+    wait_timeout: float | None
+    retry_delay: float
+    retry_delay_max: float
+    limit: int
+    min_hold: float
+    unique: bool
+    unique_for: float
+    interrupts: bool
+    tag: str
+    """Stands for the task in the names of its claims."""
+
+
+def read_options(task: Task) -> Options:
+    try:
+        return _read(task)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"Task {task.name}: {error}") from None
+
+
+def _read(task: Task) -> Options:
+    _refuse_misspellings(task)
+    if task.lock_args is not None and task.lock_key is not None:
+        raise ConfigurationError("lock_key replaces the arguments in the key: drop lock_args.")
+    as_json = task.serializer == "json"
+    keys = Keys(task.name, task.run, _lock_args(task.lock_args), _lock_key(task), as_json)
+    if task.on_contention is None and keys.is_shared:
+        raise ConfigurationError(
+            "unequal calls can share its key, so set on_contention to 'wait' or 'retry' "
+            "(all of them run) or to 'skip' (a call that finds the key taken is dropped)."
+        )
+    policy = "skip" if task.on_contention is None else task.on_contention
+    timeout = task.lock_wait_timeout
+    on_lost = values.choice("on_lock_lost", task.on_lock_lost, ("interrupt", "continue"))
+    options = Options(
+        keys,
+        values.choice("on_contention", policy, POLICIES),
+        None if timeout is None else values.seconds("lock_wait_timeout", timeout),
+        values.seconds("lock_retry_delay", task.lock_retry_delay, least=0.001),
+        values.seconds("lock_retry_delay_max", task.lock_retry_delay_max, least=0.001),
+        values.count("lock_limit", task.lock_limit),
+        values.seconds("lock_min_hold", task.lock_min_hold or 0),
+        values.flag("unique", task.unique),
+        values.seconds("unique_for", task.unique_for, least=0.001),
+        on_lost == "interrupt",
+        digest(task.name)[:16],
+    )
+    if options.min_hold and options.limit > 1:
+        raise ConfigurationError("lock_min_hold needs a lock_limit of 1.")
+    return options
+
+
+def _refuse_misspellings(task: Task) -> None:
+    """Celery takes any option without complaint, so a typo would silently mean the default."""
+    for name, value in vars(type(task)).items():
+        if name in NAMES or name in vars(Task) or inspect.isroutine(value):
+            continue
+        if close := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.8):
+            raise ConfigurationError(f"there is no option {name}. Did you mean {close[0]}?")
+
+
+def _lock_args(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    if isinstance(names, str):
+        return names.replace(",", " ").split()
+    if isinstance(names, list | tuple | set | frozenset) and all(isinstance(n, str) for n in names):
+        return list(names)
+    raise values.refuse("lock_args", "a list of argument names", names)
+
+
+def _lock_key(task: Task) -> Any:
+    # The decorator makes a function a class attribute, but it is a method only if it says so.
+    key = inspect.getattr_static(task, "lock_key")
+    if not inspect.isfunction(key) or [*inspect.signature(key).parameters][:1] == ["self"]:
+        key = task.lock_key
+    if key is None or callable(key) or (isinstance(key, str) and key):
+        return key
+    raise values.refuse("lock_key", "a format string or a function", key)

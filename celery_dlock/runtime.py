@@ -1,0 +1,56 @@
+"""What each app has in each process: its settings and its keeper, made on first use."""
+
+import atexit
+import os
+from typing import NamedTuple
+
+from celery import Celery
+
+from celery_dlock.locking.keeper import Keeper
+from celery_dlock.settings import Settings, read_settings
+
+
+class Runtime(NamedTuple):
+    settings: Settings
+    keeper: Keeper
+
+
+_runtimes: dict[Celery, Runtime] = {}
+_inherited: list[Runtime] = []
+stand_in: Keeper | None = None
+"""Serves every app while `celery_dlock.testing` says so."""
+
+
+def runtime_of(app: Celery) -> Runtime:
+    if stand_in:
+        return Runtime(read_settings(app, "memory://"), stand_in)
+    try:
+        return _runtimes[app]
+    except KeyError:
+        settings = read_settings(app)
+        # Nothing has connected yet, so a thread that loses this race leaves nothing behind.
+        return _runtimes.setdefault(app, Runtime(settings, Keeper(settings.open_store())))
+
+
+def install(app: Celery, runtime: Runtime) -> None:
+    _runtimes[app] = runtime
+
+
+def close(app: Celery) -> None:
+    if runtime := _runtimes.pop(app, None):
+        runtime.keeper.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    for app in list(_runtimes):
+        close(app)
+
+
+def _start_afresh() -> None:
+    # Closing a parent's client, or letting it be collected, could end the parent's session.
+    _inherited.extend(_runtimes.values())
+    _runtimes.clear()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,98 @@
+"""Who holds a key and who waits for it, for people and their scripts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from celery import Celery
+from celery.app import app_or_default
+from celery.canvas import Signature
+
+from celery_dlock.errors import ConfigurationError
+from celery_dlock.keys import checked_key
+from celery_dlock.locking.label import read_label
+from celery_dlock.obstacles import CLOSED, POINTER, QUEUED, RETRY, kind_of
+from celery_dlock.runtime import runtime_of
+from celery_dlock.stores.base import Claim, Holder, View
+
+
+@dataclass(frozen=True)
+class HolderStatus:
+    task: str | None
+    id: str | None
+    host: str
+    pid: int
+    token: int
+    age: float
+    lease_left: float | None
+
+
+@dataclass(frozen=True)
+class WaiterStatus:
+    task: str | None
+    id: str | None
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class ClaimStatus:
+    kind: str
+    id: str | None
+    expires_in: float
+
+
+@dataclass(frozen=True)
+class KeyStatus:
+    key: str
+    holders: list[HolderStatus]
+    waiting: int
+    waiters: list[WaiterStatus]
+    """The first ten of each process that waits."""
+    claims: list[ClaimStatus]
+
+
+def key_status(call: Signature | str, *, app: Celery | None = None) -> KeyStatus:
+    """The state of a key, given as text or as a call such as `sync.s(42)`."""
+    app, key = resolve(call, app)
+    names = []
+    if not isinstance(call, str):
+        names = [f"{kind}-{call.type.lock_options.tag}" for kind in (RETRY, CLOSED)]
+    return _status(key, runtime_of(app).keeper.store.read(key, names))
+
+
+def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
+    if isinstance(call, str):
+        return app_or_default(app), checked_key(call)
+    if not isinstance(call, Signature) or not hasattr(call.type, "lock_options"):
+        raise ConfigurationError("Give a key as text, or a locked task's call such as task.s(42).")
+    return call.type.app, call.type.lock_options.keys.key(call.args, call.kwargs)
+
+
+def all_keys(app: Celery) -> Iterator[KeyStatus]:
+    for key, view in runtime_of(app).keeper.store.survey():
+        if any(view._replace(claims={n: c for n, c in view.claims.items() if n != POINTER})):
+            yield _status(key, view)
+
+
+def _status(key: str, view: View) -> KeyStatus:
+    places = [read_label(label) for label in view.line]
+    waiters = [
+        WaiterStatus(task or None, id or None, place.host, place.pid)
+        for place in places
+        for task, id in place.next
+    ]
+    claims = sorted(map(_claim, view.claims.values()), key=lambda c: (c.kind, c.expires_in))
+    waiting = sum(place.waiting for place in places)
+    return KeyStatus(key, list(map(_holder, view.holders)), waiting, waiters, claims)
+
+
+def _holder(holder: Holder) -> HolderStatus:
+    task, id, host, pid, *_ = read_label(holder.label)
+    return HolderStatus(task or None, id or None, host, pid, *holder[2:])
+
+
+def _claim(claim: Claim) -> ClaimStatus:
+    kind = kind_of(claim.name)
+    task_id = claim.value.partition(" ")[2] if kind in (RETRY, CLOSED, QUEUED) else None
+    return ClaimStatus(kind, task_id or None, claim.ttl)

@@ -1,0 +1,81 @@
+"""`LockedTask`: where locking meets Celery's task class."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from celery import Celery, Task
+
+from celery_dlock import internals, local, sending, wiring
+from celery_dlock.attempt import current
+from celery_dlock.locking.hold import Hold
+from celery_dlock.options import Options, read_options
+from celery_dlock.worker.trace import locked_tracer
+
+_APPLY = ("link", "link_error", "task_id", "retries", "throw", "logfile", "loglevel", "headers")
+_APPLY_ASYNC = ("task_id", "producer", "link", "link_error", "shadow")
+
+
+class LockedTask(Task):  # type: ignore[misc]
+    """A task that runs only while it holds the lock on its key. See docs/reference.md."""
+
+    on_contention: str | None = None
+    lock_args: Sequence[str] | None = None
+    lock_key: str | Callable[..., Any] | None = None
+    lock_wait_timeout: float | timedelta | None = None
+    lock_retry_delay: float | timedelta = 1
+    lock_retry_delay_max: float | timedelta = 60
+    lock_limit: int = 1
+    lock_min_hold: float | timedelta = 0
+    unique: bool = False
+    unique_for: float | timedelta = timedelta(minutes=5)
+    on_lock_lost: str = "interrupt"
+
+    # The guards go round the tracer and on the instance, where no subclass can override them.
+    __trace__ = internals.WrappedTracer(locked_tracer)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "LockedTask":
+        task: LockedTask = super().__new__(cls)
+        task.run = local.guard_body(task, task.run)
+        task.before_start = local.guard_start(task)  # type: ignore[method-assign]
+        return task
+
+    @classmethod
+    def bind(cls, app: Celery) -> Any:
+        wiring.install(app)
+        return super().bind(app)
+
+    @cached_property
+    def lock_options(self) -> Options:
+        return read_options(self)
+
+    @property
+    def lock(self) -> Hold:
+        """The running call's hold, with `key`, `token`, `lost` and `check()`."""
+        attempt = current.get()
+        while attempt and attempt.task is not self:
+            attempt = attempt.outer
+        if not attempt or not attempt.hold:
+            raise AttributeError(f"{self.name} has a lock only in the thread of a running call.")
+        return attempt.hold
+
+    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        options.update(zip(_APPLY_ASYNC, more, strict=False))
+        return sending.send(self, super().apply_async, args, kwargs, options)
+
+    def apply(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        options.update(zip(_APPLY, more, strict=False))
+        return local.apply(self, super().apply, args, kwargs, options)
+
+    def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
+        # Celery calls only the hooks that a class defines.
+        super().before_start(task_id, args, kwargs)
+
+    def after_return(
+        self, status: str, retval: Any, task_id: str, *more: Any, **named: Any
+    ) -> None:
+        super().after_return(status, retval, task_id, *more, **named)
+        # On a hard time limit this runs in the main process, which has no such attempt.
+        if (attempt := current.get()) and attempt.task is self and attempt.id == task_id:
+            attempt.end()

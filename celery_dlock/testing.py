@@ -1,0 +1,89 @@
+"""Test your own tasks against a held key, a lost lock and a store that is down, with no server."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any
+
+from celery.canvas import Signature
+
+from celery_dlock import runtime
+from celery_dlock.errors import LockError, StoreUnavailable
+from celery_dlock.locking.hold import Hold
+from celery_dlock.locking.ids import new_id
+from celery_dlock.locking.keeper import Keeper
+from celery_dlock.locking.label import write_label
+from celery_dlock.status import resolve
+from celery_dlock.stores.base import Bid
+from celery_dlock.stores.memory import MemoryStore
+
+__all__ = ["FakeLocks"]
+
+# Long enough to sit at a breakpoint.
+LEASE = 86400
+
+
+class _FallibleStore(MemoryStore):
+    is_down = False
+
+    def _open(self, key: str, **kwargs: Any) -> Any:
+        if self.is_down:
+            raise StoreUnavailable("The lock store is down, because the test says so.")
+        return super()._open(key, **kwargs)
+
+
+class FakeLocks:
+    """While entered, every app locks in one clean memory store. The `dlock` fixture is one.
+
+    Methods take a key as text, or a call such as `sync.s(42)`.
+    """
+
+    def __init__(self) -> None:
+        self._store = _FallibleStore(LEASE)
+        self._keeper = Keeper(self._store)
+
+    def __enter__(self) -> "FakeLocks":
+        self._outer, runtime.stand_in = runtime.stand_in, self._keeper
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        runtime.stand_in = self._outer
+        self._keeper.close()
+
+    @contextmanager
+    def held(self, call: Signature | str) -> Iterator[None]:
+        """Someone else holds the key: every place of it, for a call with a `lock_limit`."""
+        key = resolve(call, None)[1]
+        limit = 1 if isinstance(call, str) else call.type.lock_options.limit
+        bids = [Bid(key, new_id(), limit, write_label("a test", "other")) for _ in range(limit)]
+        try:
+            if not all(isinstance(self._store.acquire(bid), int) for bid in bids):
+                raise LockError(f"{key!r} is held already.")
+            yield
+        finally:
+            for bid in bids:
+                self._store.release(key, bid.owner)
+
+    def lose(self, call: Signature | str | Hold) -> None:
+        """Take the key from its holders, who learn of it at once. Call it while they run."""
+        key = call.key if isinstance(call, Hold) else resolve(call, None)[1]
+        if not (holders := self._store.read(key).holders):
+            raise LockError(f"Nobody holds {key!r}, so nobody can lose it.")
+        for holder in holders:
+            self._store.release(key, holder.owner)
+        self._keeper.renew()
+        self._keeper.interrupt_lost()
+
+    @contextmanager
+    def outage(self) -> Iterator[None]:
+        """The store is down."""
+        self._store.is_down = True
+        try:
+            yield
+        finally:
+            self._store.is_down = False
+
+    def is_held(self, call: Signature | str) -> bool:
+        return bool(self._store.read(resolve(call, None)[1]).holders)

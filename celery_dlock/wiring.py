@@ -1,0 +1,38 @@
+"""Hooks into an app, made when its first locked task is bound."""
+
+from functools import cache
+from weakref import WeakSet
+
+from celery import Celery, signals
+
+from celery_dlock import beat, internals, promises
+
+_apps: WeakSet[Celery] = WeakSet()
+
+
+def install(app: Celery) -> None:
+    _apps.add(app)
+    app.steps["worker"].add("celery_dlock.worker.steps:Locks")
+    app.steps["consumer"].add("celery_dlock.worker.steps:Admission")
+    _install_once()
+
+
+@cache
+def _install_once() -> None:
+    internals.before_revoking(_free_claims)
+    signals.worker_process_init.connect(_join_supervisor, weak=False)
+
+
+def _free_claims(app: Celery, task_ids: list[str]) -> None:
+    if app in _apps:
+        promises.free(app, task_ids)
+
+
+def _join_supervisor(**_: object) -> None:
+    from celery_dlock.worker.supervisor import join_as_child
+
+    join_as_child()
+
+
+# Beat may bind no task until its first tick is due.
+signals.beat_init.connect(beat.share_ticks, weak=False, dispatch_uid=__name__)

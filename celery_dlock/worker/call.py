@@ -1,0 +1,62 @@
+"""A locked task's message, from its arrival in the main process until it starts."""
+
+import math
+import random
+from time import monotonic
+from typing import Any
+
+from celery_dlock import internals
+from celery_dlock.headers import publish_with, read_header
+from celery_dlock.locking.line import Waiter, rank_like
+from celery_dlock.options import Options
+
+
+class Call:
+    key = ""
+    waiter: Waiter | None = None
+    is_first_try = True
+    not_before = 0.0
+    """It stays out of the line until then."""
+    next_look = 0.0
+    """Out of time, it is spared until then, because it follows the holder."""
+
+    def __init__(self, request: Any) -> None:
+        self.request = request
+        self.options: Options = request.task.lock_options
+        self.header = header = read_header(request.request_dict)
+        self.rank = rank_like(header.rank)
+        self.arrived = monotonic()
+        if header.rank or header.tries:
+            self.is_first_try = False
+
+    @property
+    def waited(self) -> float:
+        return self.header.waited + monotonic() - self.arrived
+
+    @property
+    def time_left(self) -> float:
+        timeout = self.options.wait_timeout
+        if timeout is None or self.options.policy == "skip":
+            return math.inf
+        return timeout - self.waited
+
+    def back_off(self) -> float:
+        options = self.options
+        longest = max(options.retry_delay_max, options.retry_delay)
+        ceiling = min(options.retry_delay * 2 ** min(self.header.tries, 40), longest)
+        return min(random.uniform(ceiling / 2, ceiling), self.time_left)
+
+    def send_round(self, delay: float = 0) -> None:
+        """Publish the same attempt again, and only then let go of this message."""
+        request = self.request
+        # Durations, not times, so that no two workers' clocks are compared.
+        header = self.header._replace(
+            rank=self.rank,
+            waited=self.waited + delay,
+            tries=self.header.tries + 1,
+            redelivered=self.header.redelivered or bool(request.delivery_info["redelivered"]),
+        )
+        signature = request.task.signature_from_request(internals.context_of(request))
+        options = {"countdown": delay or None, "ignore_result": request.ignore_result}
+        publish_with(header, request.id, signature.apply_async, retry=False, **options)
+        request.acknowledge()

@@ -1,0 +1,113 @@
+"""Gets work and news from other threads and processes to the consumer.
+
+With an event loop, the consumer's connection may be used from that loop only, and a pipe wakes
+it. Without one, a lock takes the loop's place.
+"""
+
+import os
+import select
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from celery_dlock.locking.events import logger
+
+NOTE_SIZE = 8
+_loops: dict[tuple[int, str], "Loop"] = {}
+
+
+def report_start(pipe: str, launch: int) -> None:
+    """From the pool: this launch has its key, so its message may be acknowledged."""
+    if loop := _loops.get((os.getpid(), pipe)):
+        loop.on_start(launch)
+    elif pipe:
+        os.write(_writer(pipe), launch.to_bytes(NOTE_SIZE, "big"))
+
+
+@cache
+def _writer(pipe: str) -> int:
+    return os.open(pipe, os.O_RDWR)
+
+
+class Loop:
+    def __init__(self, consumer: Any, folder: Path, on_start: Callable[[int], None]) -> None:
+        self.lock = threading.RLock()
+        self.on_start = on_start
+        self.pipe = str(folder / "starts")
+        self._consumer = consumer
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._is_awake = self._is_closed = False
+        os.mkfifo(self.pipe, 0o600)
+        self._descriptor = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
+        _loops[os.getpid(), self.pipe] = self
+        if not consumer.hub and consumer.pool.uses_semaphore:
+            threading.Thread(target=self._read_forever, name="dlock-starts", daemon=True).start()
+
+    def attach(self) -> None:
+        """After each connect, because a lost connection resets the event loop."""
+        if hub := self._consumer.hub:
+            hub.add_reader(self._descriptor, self._run_jobs)
+            self._wake()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake()
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        """From any thread."""
+        if self._consumer.hub:
+            self._jobs.append(partial(function, *args))
+            if not self._is_awake:
+                self._wake()
+        else:
+            with self.lock:
+                self._run(partial(function, *args))
+
+    def launch(self, start: Callable[[], object]) -> None:
+        """From within `call`: hand a request to the pool, which without a loop can block."""
+        consumer = self._consumer
+        if consumer.hub:
+            start()
+        elif type(consumer.pool).__module__.endswith(".solo"):
+            consumer.call_soon(start)
+        else:
+            consumer.timer.call_after(0, start)
+
+    def read_starts(self) -> None:
+        with self.lock, suppress(BlockingIOError):
+            notes = os.read(self._descriptor, NOTE_SIZE * 8192)
+            for offset in range(0, len(notes), NOTE_SIZE):
+                self.on_start(int.from_bytes(notes[offset : offset + NOTE_SIZE], "big"))
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._descriptor, bytes(NOTE_SIZE))
+
+    def _run_jobs(self) -> None:
+        self._is_awake = True
+        try:
+            self.read_starts()
+            # Only those here now: the solo pool runs whole tasks in them.
+            for _ in range(len(self._jobs)):
+                self._run(self._jobs.popleft())
+        finally:
+            self._is_awake = False
+            if self._jobs:
+                self._wake()
+
+    def _run(self, job: Callable[[], object]) -> None:
+        try:
+            job()
+        except Exception as error:
+            if self._consumer.hub and isinstance(error, self._consumer.connection_errors):
+                raise
+            logger.exception("Admitting a locked task failed.")
+
+    def _read_forever(self) -> None:
+        while not self._is_closed:
+            select.select([self._descriptor], [], [])
+            self.read_starts()

@@ -1,0 +1,111 @@
+"""The bootsteps that start and stop all this with the worker."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from celery import Celery, bootsteps, signals
+
+from celery_dlock import internals, promises
+from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
+from celery_dlock.locking.events import logger
+from celery_dlock.locking.interrupt import accept_signals
+from celery_dlock.runtime import runtime_of
+from celery_dlock.task import LockedTask
+from celery_dlock.worker.gate import Gate
+from celery_dlock.worker.supervisor import Supervisor
+
+_gates: WeakKeyDictionary[Celery, Gate] = WeakKeyDictionary()
+
+
+def check_tasks(app: Celery) -> None:
+    for task in app.tasks.values():
+        if isinstance(task, LockedTask):
+            limit, keeper = task.lock_options.limit, runtime_of(app).keeper
+            try:
+                keeper.check_limit(limit)
+            except ConfigurationError as error:
+                raise ConfigurationError(f"Task {task.name}: lock_limit: {error}") from None
+
+
+class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Checks the set-up, and keeps a private folder for talking to the pool."""
+
+    def __init__(self, worker: Any, **kwargs: Any) -> None:
+        check_tasks(worker.app)
+        self._settings, self._keeper = runtime_of(worker.app)
+        self._supervisor: Supervisor | None = None
+        try:
+            self._weaknesses = self._keeper.store.weaknesses()
+        except AccessDenied:
+            raise
+        except StoreUnavailable as error:
+            self._weaknesses = [f"The lock store could not be checked. {error}"]
+
+    def include(self, worker: Any) -> bool:
+        # First to start and last to stop, so that it outlasts the pool.
+        worker.steps.insert(0, self)
+        return True
+
+    def start(self, worker: Any) -> None:
+        store, prefix = self._keeper.store, self._settings.prefix
+        logger.info("Locks are in %s, prefix %r, lease %g s.", store.address, prefix, store.lease)
+        for weakness in self._weaknesses:
+            logger.warning("%s", weakness)
+        self._folder = Path(tempfile.mkdtemp(prefix="dlock-"))
+        # systemd-tmpfiles spares a locked folder, however old.
+        self._descriptor = os.open(self._folder, os.O_RDONLY)
+        fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+        self._keeper.start()
+        accept_signals()
+        if worker.pool_cls.uses_semaphore:
+            self._supervisor = Supervisor(worker.app, self._folder)
+        self._gate = _gates[worker.app] = Gate(worker.consumer, self._folder)
+        worker.consumer.on_task_request = self._gate.admit
+        _observe_revokes()
+
+    def stop(self, worker: Any) -> None:
+        self._gate.close()
+        _gates.pop(worker.app, None)
+        if self._supervisor:
+            self._supervisor.close()
+        os.close(self._descriptor)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    terminate = stop
+
+
+class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Tells the gate when the broker's connection comes and goes."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def start(self, consumer: Any) -> None:
+        _gates[consumer.app].connect()
+
+    def stop(self, consumer: Any) -> None:
+        if gate := _gates.get(consumer.app):
+            gate.disconnect()
+
+    shutdown = stop
+
+
+@cache
+def _observe_revokes() -> None:
+    internals.on_revoke_command(_free_claims)
+    signals.task_revoked.connect(_on_revoked, weak=False)
+
+
+def _on_revoked(sender: Any, request: Any, **_: object) -> None:
+    if isinstance(sender, LockedTask):
+        _free_claims(sender.app, [request.id])
+
+
+def _free_claims(app: Celery, task_ids: list[str]) -> None:
+    if gate := _gates.get(app):
+        gate.errands.submit(promises.free, app, task_ids)

@@ -1,0 +1,135 @@
+"""In the pool: bid for the key, then let Celery run the call, or tell the main process why not."""
+
+from time import monotonic
+from typing import Any, NamedTuple
+
+from celery import Task, states
+from celery.app.task import Context
+from celery.exceptions import Reject, SoftTimeLimitExceeded
+
+from celery_dlock import internals
+from celery_dlock.attempt import Action, Attempt, Verdict
+from celery_dlock.errors import LockError, StoreUnavailable, TaskSkipped
+from celery_dlock.local import under
+from celery_dlock.locking.events import emit, logger
+from celery_dlock.worker.loop import report_start
+
+ORDERS = "dlock_orders"
+
+
+class Orders(NamedTuple):
+    """What the main process knows of a call. It travels to the pool as a plain tuple."""
+
+    launch: int = 0
+    pipe: str = ""
+    key: str = ""
+    rank: str = ""
+    waited: float = 0
+    launched: float = 0
+    is_first_try: bool = True
+    is_out_of_time: bool = False
+
+
+def locked_tracer(task: Task, trace: internals.Tracer) -> internals.Tracer:
+    def locked(task_id: str, args: Any, kwargs: Any, request: dict[str, Any] | None = None) -> Any:
+        request = request or {}
+        orders = Orders(*request.pop(ORDERS, ()))
+        attempt, finished = Attempt(task, task_id, request), False
+        try:
+            if verdict := _take(attempt, orders, args, kwargs, request):
+                finished = verdict.action is Action.SKIP
+                return internals.untraced(verdict)
+            report_start(orders.pipe, orders.launch)
+            outcome = under(attempt, trace, task_id, args, kwargs, request)
+            finished = not _was_requeued(outcome)
+            return outcome
+        finally:
+            if attempt.hold or finished:
+                attempt.end(finished)
+
+    return locked
+
+
+def _take(
+    attempt: Attempt, orders: Orders, args: Any, kwargs: Any, request: dict[str, Any]
+) -> Verdict | None:
+    """None if Celery is to go on: to the body, or to `attempt.error`."""
+    try:
+        attempt.prepare(args, kwargs, orders.key)
+        _note_circumstances(attempt, orders, request)
+        if not orders.launch:
+            attempt.block()
+            return None
+        verdict = attempt.bid(orders.rank, orders.waited, look_only=orders.is_out_of_time)
+    except (StoreUnavailable, SoftTimeLimitExceeded) as error:
+        if orders.launch:
+            return Verdict(Action.PUT_OFF, attempt.key, str(error))
+        attempt.error = StoreUnavailable(str(error))
+        return None
+    except TaskSkipped as skipped:
+        _store_skip(attempt, request, skipped)
+        return Verdict(Action.SKIP, attempt.key)
+    except LockError as error:
+        attempt.error = error
+        return None
+
+    if verdict is None:
+        return None
+    if verdict.action is Action.DROP:
+        logger.info(
+            "%s[%s] dropped: it is a copy of a finished run.", attempt.task.name, attempt.id
+        )
+        return verdict
+    if orders.is_out_of_time and verdict.action is not Action.FOLLOW:
+        attempt.error = attempt.timed_out(verdict, orders.waited)
+        return None
+    if orders.is_first_try:
+        emit("contended", attempt.key, attempt.task.name, attempt.id, reason=verdict.reason)
+    if verdict.action is Action.SKIP:
+        _store_skip(attempt, request, attempt.skipped(verdict))
+    return verdict
+
+
+def _note_circumstances(attempt: Attempt, orders: Orders, request: dict[str, Any]) -> None:
+    task = attempt.task
+    in_pool_queue = monotonic() - orders.launched if orders.launch else 0
+    attempt.may_have_copies = bool(
+        task.acks_late
+        or attempt.redelivered
+        or request.get("eta")
+        or not orders.is_first_try
+        or in_pool_queue > attempt.settings.visibility_timeout / 2
+    )
+    in_canvas = any(map(request.get, ("chain", "chord", "callbacks", "errbacks")))
+    attempt.is_remote = in_canvas or _stores_errors(task, request)
+
+
+def _stores_errors(task: Task, request: dict[str, Any]) -> bool:
+    ignored = request.get("ignore_result")
+    wanted = not (task.ignore_result if ignored is None else ignored)
+    return (wanted or task.store_errors_even_if_ignored) and internals.stores_results(task.backend)
+
+
+def _store_skip(attempt: Attempt, request: dict[str, Any], skipped: TaskSkipped) -> None:
+    task, backend, context = attempt.task, attempt.task.backend, Context(request)
+    store = _stores_errors(task, request)
+    try:
+        if store and internals.shares_results(backend):
+            # The same id may have run before.
+            store = backend.get_state(attempt.id) not in states.READY_STATES
+        # Unlike `mark_as_revoked`, this also ends the rest of a chain.
+        backend.mark_as_failure(
+            attempt.id,
+            skipped,
+            request=context,
+            store_result=store,
+            call_errbacks=False,
+            state=states.REVOKED,
+        )
+    except Exception:
+        logger.exception("The result backend did not take the skip of %s.", attempt.id)
+
+
+def _was_requeued(outcome: Any) -> bool:
+    reason = outcome.info and outcome.info.retval
+    return isinstance(reason, Reject) and bool(reason.requeue)
