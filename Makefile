@@ -1,0 +1,29 @@
+PYTHON ?= python3
+STORE ?= memory
+VENV := .venv
+
+.PHONY: demo test bench soak
+
+demo: $(VENV)/.installed
+	@scripts/install-servers $(STORE)
+	@PYTHONPATH=tests $(VENV)/bin/python examples/demo.py --store $(STORE)
+
+test: $(VENV)/.installed
+	scripts/install-servers redis zookeeper rabbitmq
+	$(VENV)/bin/pip install --quiet tox tox-uv
+	scripts/with-pythons 3.10 3.14 -- $(VENV)/bin/tox $(ARGS)
+
+bench: $(VENV)/.installed
+	scripts/install-servers redis zookeeper
+	$(VENV)/bin/pip install --quiet --requirement benchmarks/requirements.txt
+	PYTHONPATH=tests $(VENV)/bin/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.installed
+	scripts/install-servers redis zookeeper
+	$(VENV)/bin/pip install --quiet psutil
+	PYTHONPATH=tests $(VENV)/bin/python -m soak $(ARGS)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[zookeeper]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""Real servers, real workers, and an observer outside the lock."""

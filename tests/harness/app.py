@@ -1,0 +1,202 @@
+"""The app that the tests' workers and beats run. A call's keywords say what its body does."""
+
+import ctypes
+import os
+import pickle
+import signal
+import time
+from contextlib import suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+import pydantic
+from celery import Celery, Task
+from celery.exceptions import Reject
+
+from celery_dlock import Lock, LockedTask, LockLost
+from harness.observer import Observer
+
+framework_context = ContextVar("framework_context", default=None)
+
+
+class Order(pydantic.BaseModel):
+    number: int
+
+
+class Script:
+    """The verbs of `work`, carried out in the order of its keywords."""
+
+    def __init__(self, task, observer, key):
+        self.task, self.observer, self.key = task, observer, key
+
+    def tag(self, _):
+        pass
+
+    linger = on_retry_die = tag
+
+    def gate(self, name):
+        while not self.observer.is_open(name):
+            time.sleep(0.01)
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+
+    def hold_gil(self, seconds):
+        ctypes.PyDLL(None).sleep(seconds)
+
+    def compute(self, seconds):
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            pass
+
+    def ignore_sigterm(self, _):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        self.observer.note("deaf")
+
+    def carry_on(self, _):
+        while True:
+            with suppress(LockLost):
+                time.sleep(0.01)
+                self.observer.note("alive", key=self.key)
+
+    def until_lost(self, _):
+        while not self.task.lock.lost:
+            time.sleep(0.01)
+
+    def check(self, _):
+        self.task.lock.check()
+
+    def fail(self, times):
+        if self.task.request.retries < times:
+            raise ValueError("as told")
+
+    def retry(self, countdowns):
+        if (retries := self.task.request.retries) < len(countdowns):
+            raise self.task.retry(countdown=countdowns[retries])
+
+    def requeue(self, _):
+        if not self.task.request.delivery_info["redelivered"]:
+            raise Reject(requeue=True)
+
+    def replace(self, script):
+        self.task.replace(self.task.s(self.key, **script))
+
+    def send(self, script):
+        self.observer.note("sent", id=self.task.delay(self.key, **script).id)
+
+    def send_again(self, runs):
+        if len(self.observer.seen("start")) < runs:
+            self.task.delay(self.key, send_again=runs)
+
+    def call(self, arguments):
+        self.task(arguments[0], **arguments[1])
+
+
+def create_app(folder, conf):
+    observer = Observer(folder)
+    app = Celery("site", set_as_current=False)
+    app.conf.update(conf)
+
+    class Observed(LockedTask):
+        def on_success(self, retval, task_id, args, kwargs):
+            observer.note("on_success", id=task_id)
+            if "linger" in kwargs:
+                Script(self, observer, None).gate(kwargs["linger"])
+
+        def on_failure(self, exc, task_id, args, kwargs, einfo):
+            observer.note("on_failure", id=task_id, error=type(exc).__name__)
+
+        def on_retry(self, exc, task_id, args, kwargs, einfo):
+            if kwargs.get("on_retry_die") and not observer.seen("dying"):
+                observer.note("dying")
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def perform(task, key, script):
+        request = task.request
+        who = {"key": str(key), "id": request.id, "tag": script.get("tag")}
+        how = {"retries": request.retries, "worker": request.hostname}
+        observer.note("start", token=task.lock.token, lock=task.lock.key, **who, **how)
+        try:
+            for verb, argument in script.items():
+                getattr(Script(task, observer, key), verb)(argument)
+        except LockLost:
+            observer.note("lost", **who)
+            raise
+        finally:
+            observer.note("end", **who)
+        return task.lock.token
+
+    def task(name, **options):
+        return app.task(name=name, shared=False, **options)
+
+    @task("work", base=Observed, bind=True)
+    def work(self, key, **script):
+        return perform(self, key, script)
+
+    class InContext(Task):
+        def __call__(self, *args, **kwargs):
+            framework_context.set("pushed")
+            return self.run(*args, **kwargs)
+
+    class Forgetful:
+        def before_start(self, task_id, args, kwargs):
+            pass
+
+        def after_return(self, status, retval, task_id, args, kwargs, einfo):
+            pass
+
+    for name, bases in {
+        "context_first": (InContext, LockedTask),
+        "context_last": (LockedTask, InContext),
+        "forgetful": (Forgetful, InContext, LockedTask),
+    }.items():
+
+        @task(name, base=type(name, bases, {}), bind=True)
+        def mixed(self, key, **script):
+            perform(self, key, script)
+            return framework_context.get()
+
+    @task("typed", base=LockedTask, bind=True, pydantic=True, autoretry_for=(Exception,))
+    def typed(self, order: Order, region: str = "eu"):
+        return perform(self, order.number, {"gate": "typed"})
+
+    class ClassBased(LockedTask):
+        name = "class_based"
+
+        def run(self, key, **script):
+            return perform(self, key, script)
+
+    app.register_task(ClassBased())
+
+    @task("plain")
+    def plain(*previous, **script):
+        observer.note("plain", tag=script.get("tag"), previous=previous)
+        for verb, argument in script.items():
+            getattr(Script(plain, observer, None), verb)(argument)
+        return "plain"
+
+    @task("with_lock")
+    def with_lock(key, before=None, **script):
+        observer.note("asking", key=key)
+        if before:
+            Script(with_lock, observer, key).gate(before)
+        with Lock(key, app=app) as lock:
+            observer.note("start", key=key, token=lock.token, tag=script.get("tag"), id=None)
+            for verb, argument in script.items():
+                getattr(Script(with_lock, observer, key), verb)(argument)
+            observer.note("end", key=key)
+
+    @task("errback")
+    def errback(request, exc, traceback):
+        observer.note("errback", id=request.id, error=type(exc).__name__)
+
+    return app
+
+
+def __getattr__(name):
+    if name != "app":
+        raise AttributeError(name)
+    conf = pickle.loads(Path(os.environ["SITE_CONF"]).read_bytes())
+    globals()["app"] = app = create_app(os.environ["SITE"], conf)
+    app.set_current()
+    return app

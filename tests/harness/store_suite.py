@@ -1,0 +1,179 @@
+"""What every store must do. Subclass it with a `connect(lease)` fixture that opens clients."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from celery_dlock.locking.ids import new_id
+from celery_dlock.stores import open_store
+from celery_dlock.stores.base import Bid, Claim, Place, View
+from harness.processes import until
+
+AWKWARD_KEYS = ["a/b", ".", "..", "%.", "a b\n", "ключ🔑", "{x}", "*?[", "a:b:c", "\0", "zookeeper"]
+
+
+def clients_of(url, options=None):
+    """The body of a `connect` fixture."""
+    prefix, stores = new_id(), []
+
+    def connect(lease):
+        stores.append(open_store(url, options or {}, prefix, lease))
+        return stores[-1]
+
+    yield connect
+    for store in stores:
+        store.close()
+
+
+def take(store, key="k", **fields):
+    bid = Bid(key, new_id(), **fields)
+    token = store.acquire(bid)
+    assert isinstance(token, int), token
+    return bid.owner, token
+
+
+def is_refused(store, key="k", **fields):
+    return isinstance(store.acquire(Bid(key, new_id(), **fields)), View)
+
+
+def hear(store, inbox):
+    return until(lambda: store.listen(inbox, 0.1))[0]
+
+
+class StoreSuite:
+    @pytest.fixture
+    def store(self, connect):
+        return connect(30)
+
+    def test_a_held_key_is_refused_with_its_holder(self, store):
+        owner, token = take(store, label="a label")
+        (holder,) = store.acquire(Bid("k", new_id())).holders
+        assert (holder.owner, holder.label) == (owner, "a label")
+        assert holder.token <= token
+        assert not is_refused(store, "another")
+
+    def test_only_the_owner_releases_or_renews(self, store):
+        owner, _ = take(store)
+        store.release("k", "stranger")
+        assert store.renew([("k", "stranger"), ("k", owner)]) == {"stranger": False, owner: True}
+        assert is_refused(store)
+        store.release("k", owner)
+        assert store.renew([("k", owner)]) == {owner: False}
+        assert not is_refused(store)
+
+    def test_a_repeated_bid_is_granted_once(self, store):
+        bid = Bid("k", new_id(), barriers=["c"], claims=[Claim("c", "v", 30)])
+        assert store.acquire(bid) == store.acquire(bid)
+        assert len(store.read("k").holders) == 1
+
+    def test_tokens_rise_also_across_idle_times(self, store):
+        tokens = []
+        for _ in range(20):
+            owner, token = take(store)
+            tokens.append(token)
+            store.release("k", owner)
+        assert tokens == sorted(set(tokens))
+
+    def test_tickets_rise(self, store):
+        tickets = [store.ticket() for _ in range(5)]
+        assert tickets == sorted(set(tickets))
+
+    def test_a_limit_admits_that_many(self, store):
+        owners = [take(store, limit=3)[0] for _ in range(3)]
+        assert is_refused(store, limit=3)
+        store.release("k", owners[1])
+        assert is_refused(store, limit=1)
+        assert not is_refused(store, limit=3)
+
+    def test_a_hold_lapses_unless_it_is_renewed(self, connect):
+        store = connect(1.5)
+        (kept, _), (dropped, _) = take(store, "kept"), take(store, "dropped")
+        since = time.monotonic()
+
+        def has_lapsed():
+            assert store.renew([("kept", kept)]) == {kept: True}
+            store.sweep()
+            return not store.read("dropped").holders
+
+        until(has_lapsed)
+        assert time.monotonic() - since > 1
+        assert store.renew([("dropped", dropped)]) == {dropped: False}
+        assert is_refused(store, "kept")
+
+    def test_a_label_can_be_changed_but_revives_nothing(self, store):
+        owner, _ = take(store)
+        store.relabel("k", owner, "new")
+        assert [holder.label for holder in store.read("k").holders] == ["new"]
+        store.release("k", owner)
+        store.relabel("k", owner, "newer")
+        assert not store.read("k").holders
+
+    def test_the_line_goes_by_rank_and_keeps_newcomers_out(self, store):
+        owner, _ = take(store)
+        assert store.stand(Place("k", "2", label="second"))
+        assert store.stand(Place("k", "1", label="first"))
+        assert store.read("k").line == ["first", "second"]
+        store.release("k", owner)
+        assert is_refused(store)
+        assert is_refused(store, rank="2")
+        assert until(lambda: store.stand(Place("k", "1", label="first")) == 0)
+        take(store, rank="1")
+        assert until(lambda: store.read("k").line == ["second"])
+
+    def test_a_release_wakes_the_first_in_line_alone(self, store):
+        owner, _ = take(store)
+        for rank in "12":
+            until(lambda rank=rank: store.listen(f"inbox{rank}", 0.2) == [])
+            store.stand(Place("k", rank, inbox=f"inbox{rank}"))
+        store.release("k", owner)
+        assert hear(store, "inbox1") == "1"
+        assert not store.listen("inbox2", 0.1)
+        store.leave("k", "1")
+        assert hear(store, "inbox2") == "2"
+
+    def test_a_barrier_refuses_until_it_lapses(self, store):
+        store.write("k", [Claim("closed", "a value", 1)])
+        view = store.acquire(Bid("k", new_id(), barriers=["other", "closed"]))
+        assert [(c.name, c.value) for c in view.claims.values()] == [("closed", "a value")]
+        assert not view.holders
+        assert not is_refused(store, "another key", barriers=["closed"])
+        until(lambda: not is_refused(store, barriers=["closed"]))
+
+    def test_claims_go_with_a_grant_and_a_release_but_not_with_a_refusal(self, store):
+        owner, _ = take(store, claims=[Claim("a", "1", 30)])
+        assert is_refused(store, claims=[Claim("b", "2", 30)])
+        assert list(store.read("k", "abc").claims) == ["a"]
+        store.release("k", owner, [Claim("a"), Claim("c", "3", 30)])
+        assert list(store.read("k", "abc").claims) == ["c"]
+
+    def test_a_write_can_depend_on_a_claim(self, store):
+        store.write("k", [Claim("a", "1", 30)], provided="absent")
+        store.write("k", [Claim("b", "2", 30)])
+        store.write("k", [Claim("b"), Claim("c", "3", 30)], provided="b")
+        assert list(store.read("k", "abc").claims) == ["c"]
+
+    def test_any_text_is_a_key_of_its_own(self, store):
+        for key in AWKWARD_KEYS:
+            take(store, key, claims=[Claim("c", "v", 30)])
+        found = dict(store.survey())
+        assert sorted(found) == sorted(AWKWARD_KEYS)
+        assert {(len(view.holders), len(view.claims)) for view in found.values()} == {(1, 1)}
+
+    def test_racing_clients_hold_one_at_a_time(self, connect):
+        inside, tokens = threading.Lock(), []
+
+        def contend(store):
+            while len(tokens) < 100:
+                bid = Bid("k", new_id())
+                if isinstance(token := store.acquire(bid), int):
+                    assert inside.acquire(blocking=False)
+                    tokens.append(token)
+                    time.sleep(0.001)
+                    inside.release()
+                    store.release("k", bid.owner)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(contend, [connect(30) for _ in range(4)]))
+        assert tokens == sorted(set(tokens))

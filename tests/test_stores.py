@@ -1,0 +1,155 @@
+import uuid
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kazoo.client import KazooClient
+
+from celery_dlock.locking.ids import new_id
+from celery_dlock.stores import open_store
+from celery_dlock.stores.base import Bid, Claim, Place, View
+from celery_dlock.stores.memory import MemoryStore
+from celery_dlock.stores.relay import Relay, RelayedStore
+from harness.marks import on_both_stores
+from harness.processes import ask, until
+from harness.store_suite import StoreSuite, clients_of, take
+
+
+class TestMemory(StoreSuite):
+    @pytest.fixture
+    def connect(self):
+        stores = {}
+        return lambda lease: stores.setdefault(lease, MemoryStore(lease))
+
+
+class TestRedis(StoreSuite):
+    @pytest.fixture
+    def connect(self, redis_server):
+        yield from clients_of(redis_server.url)
+
+
+class TestZooKeeper(StoreSuite):
+    @pytest.fixture
+    def connect(self, zookeeper_server):
+        yield from clients_of(zookeeper_server.url + "/a/chroot")
+
+
+class TestRelay(StoreSuite):
+    @pytest.fixture
+    def connect(self, folder):
+        with ExitStack() as stack:
+
+            def connect(lease):
+                path, store = folder / str(lease), MemoryStore(lease)
+                if not path.exists():
+                    stack.callback(Relay(path, lambda: store).close)
+                return stack.enter_context(closing(RelayedStore(path, "relay", lease)))
+
+            yield connect
+
+
+@contextmanager
+def size_of(server, prefix):
+    """A function that counts what the server has under a prefix."""
+    if server.url.startswith("redis"):
+        yield server.client.dbsize
+        return
+    client = KazooClient(f"127.0.0.1:{server.port}")
+    client.start()
+
+    def size(path=f"/{prefix}"):
+        if not client.exists(path):
+            return 0
+        return 1 + sum(size(f"{path}/{child}") for child in client.get_children(path))
+
+    yield size
+    client.stop()
+    client.close()
+
+
+@on_both_stores
+def test_ten_thousand_keys_leave_the_store_as_small_as_before(store_server):
+    prefix = uuid.uuid4().hex
+    store = open_store(store_server.url, {}, prefix, 30)
+    with closing(store), size_of(store_server, prefix) as size:
+        store.release("first", take(store, "first")[0])
+        before = size()
+        for number in range(10_000):
+            store.release(str(number), take(store, str(number))[0])
+        assert size() == before
+
+
+@on_both_stores
+def test_what_the_dead_leave_and_lapsed_claims_are_cleared_away(store_server):
+    prefix = uuid.uuid4().hex
+    dead, living = (open_store(store_server.url, {}, prefix, 1) for _ in range(2))
+    with closing(living), size_of(store_server, prefix) as size:
+        living.release("first", take(living, "first", claims=[Claim("c", "v", 0.001)])[0])
+        for key in map(str, range(20)):
+            take(dead, key, claims=[Claim("c", "v", 1)])
+            dead.stand(Place(key, "1"))
+        assert size() > 40
+        dead.close()
+        # The token counter on Redis; the prefix and its two folders on ZooKeeper.
+        floor = 1 if store_server.url.startswith("redis") else 3
+        until(lambda: living.sweep() or size() == floor)
+
+
+def test_on_zookeeper_each_waiter_watches_only_the_node_before_it(zookeeper_server):
+    prefix = uuid.uuid4().hex
+    stores = [open_store(zookeeper_server.url, {}, prefix, 30) for _ in range(4)]
+    owner, _ = take(stores[0])
+    for rank, store in enumerate(stores[1:]):
+        store.stand(Place("k", str(rank)))
+    watches = [line.strip() for line in ask(zookeeper_server.port, b"wchc").decode().splitlines()]
+    watched = sorted(line.rpartition("/")[2] for line in watches if prefix in line)
+    assert watched == [f"hold-{owner}", "wait-0", "wait-1"]
+    for store in stores:
+        store.close()
+
+
+keys, names = st.sampled_from("ab"), st.sampled_from("xy")
+limits, ranks = st.integers(1, 3), st.sampled_from("1234")
+claims = st.lists(
+    st.builds(Claim, names, st.sampled_from("vw"), st.sampled_from([0, 60])), max_size=2
+)
+operations = st.one_of(
+    st.tuples(st.just("acquire"), keys, limits, st.just("") | ranks, st.lists(names, unique=True), claims),
+    st.tuples(st.just("release"), st.integers(0, 9), claims),
+    st.tuples(st.just("stand"), keys, ranks, limits),
+    st.tuples(st.just("leave"), keys, ranks),
+    st.tuples(st.just("write"), keys, claims, st.just("") | names),
+)  # fmt: skip
+
+
+def play(store, script, scope):
+    """All that can be observed of a series of operations, less times and tokens."""
+    bids = []
+    for number, (verb, *args) in enumerate(script):
+        if verb == "acquire":
+            bids.append(Bid(scope + args[0], f"{scope}{number}", args[1], str(number), *args[2:]))
+            yield isinstance(store.acquire(bids[-1]), View)
+        elif verb == "release" and bids:
+            store.release(*bids[args[0] % len(bids)][:2], args[1])
+        elif verb == "stand":
+            yield store.stand(Place(scope + args[0], args[1], args[2], str(number))) == 0
+        elif verb != "release":
+            getattr(store, verb)(scope + args[0], *args[1:])
+        for view in (store.read(scope + key, "xy") for key in "ab"):
+            found = {claim[:2] for claim in view.claims.values()}
+            yield sorted(holder[:2] for holder in view.holders), view.line, found
+        yield store.renew([bid[:2] for bid in bids])
+
+
+@on_both_stores
+def test_a_real_store_behaves_as_the_memory_store_does(store_server):
+    with closing(open_store(store_server.url, {}, uuid.uuid4().hex, 60)) as store:
+
+        @settings(max_examples=60)
+        @given(st.lists(operations, min_size=5, max_size=15))
+        def compare(script):
+            scope = new_id()
+            assert list(play(store, script, scope)) == list(play(MemoryStore(60), script, scope))
+
+        compare()
