@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from importlib.resources import files
 from time import monotonic
 from typing import Any
@@ -22,11 +21,14 @@ REPLICA_CENSUS_INTERVAL = 1.0
 REPLICA_MAX_LAG = 2
 
 
-@cache
 def _script(name: str) -> tuple[str, str]:
-    folder = files(__package__) / "lua"
-    source = (folder / "prelude.lua").read_text() + (folder / f"{name}.lua").read_text()
+    source = (_LUA / "prelude.lua").read_text() + (_LUA / f"{name}.lua").read_text()
     return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source
+
+
+# Read now: an import that a keeper's thread is in when the process forks stays locked in the child.
+_LUA = files(__package__) / "lua"
+_SCRIPTS = {name: _script(name) for name in (file.name[:-4] for file in _LUA.iterdir())}
 
 
 def exchange(connection: Any, *command: Any) -> Any:
@@ -91,7 +93,7 @@ class Server:
     ) -> Any:
         if replicated and monotonic() >= self._next_census:
             self._count_replicas(connection)
-        digest, source = _script(name)
+        digest, source = _SCRIPTS[name]
         try:
             reply = exchange(connection, "EVALSHA", digest, len(keys), *keys, *args)
         except NoScriptError:
