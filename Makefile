@@ -5,8 +5,8 @@ VENV := .venv
 .PHONY: demo test bench soak
 
 demo: $(VENV)/.installed
-	@scripts/install-servers $(STORE)
-	@PYTHONPATH=tests $(VENV)/bin/python examples/demo.py --store $(STORE)
+	@scripts/install-servers $(STORE) $(if $(filter zookeeper,$(STORE)),redis)
+	@PYTHONPATH=tests $(VENV)/bin/python examples/demo.py --store $(STORE) $(ARGS)
 
 test: $(VENV)/.installed
 	scripts/install-servers redis zookeeper rabbitmq
@@ -19,7 +19,7 @@ bench: $(VENV)/.installed
 	PYTHONPATH=tests $(VENV)/bin/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.installed
-	scripts/install-servers redis zookeeper
+	scripts/install-servers redis zookeeper rabbitmq
 	$(VENV)/bin/pip install --quiet psutil
 	PYTHONPATH=tests $(VENV)/bin/python -m soak $(ARGS)
 

@@ -8,10 +8,11 @@ from time import sleep
 from typing import Any, NamedTuple
 
 from celery import Task
+from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_dlock import promises
 from celery_dlock.canonical import digest
-from celery_dlock.errors import LockError, LockTimeout, StoreUnavailable, TaskSkipped
+from celery_dlock.errors import LockTimeout, StoreUnavailable, TaskSkipped
 from celery_dlock.headers import read_header
 from celery_dlock.locking.blocking import Turns
 from celery_dlock.locking.events import emit
@@ -23,6 +24,9 @@ from celery_dlock.obstacles import CLOSED, DONE, RETRY, describe
 from celery_dlock.options import Options
 from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Bid, Claim, View
+
+# After the body, neither an outage nor a time limit that it uses up may change the outcome.
+_HARMLESS = (StoreUnavailable, SoftTimeLimitExceeded)
 
 
 class Action(Enum):
@@ -49,7 +53,7 @@ current: ContextVar["Attempt | None"] = ContextVar("dlock_attempt", default=None
 
 class Attempt:
     hold: Hold | None = None
-    error: LockError | None = None
+    error: Exception | None = None
     """Fails the call in place of its body."""
     expects_body = False
     is_remote = False
@@ -182,14 +186,14 @@ class Attempt:
         finally:
             # Celery shows the result before we release, and who has seen it must not be skipped.
             if self.is_remote and self.hold and not self.hold.lost:
-                with suppress(StoreUnavailable):
+                with suppress(*_HARMLESS):
                     label = extend_label(self._label, finishing=True)
                     self.keeper.store.relabel(self.key, self.hold.owner, label)
 
     def retry_was_sent(self, same_key: bool, lifetime: float) -> None:
         """Said at once, so that a crash from here on starts no second line of retries."""
         claims = self._record()
-        with suppress(StoreUnavailable):
+        with suppress(*_HARMLESS):
             if self.hold and same_key and self.keeps_key_for_retry and not self.hold.lost:
                 retry = Claim(
                     f"{RETRY}-{self.options.tag}", self._signed(self.hold.owner), lifetime
@@ -205,7 +209,7 @@ class Attempt:
             return
         self._has_ended = True
         claims = self._record() if finished else []
-        with suppress(StoreUnavailable):
+        with suppress(*_HARMLESS):
             if self.hold:
                 self.keeper.release(self.hold, claims)
             elif claims := claims + self._kept_promises():

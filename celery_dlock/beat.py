@@ -9,6 +9,7 @@ from celery.schedules import crontab
 
 from celery_dlock.canonical import Unstable, canonical, digest
 from celery_dlock.errors import LockError
+from celery_dlock.keys import checked_key
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.label import write_label
@@ -17,6 +18,7 @@ from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Bid, Claim, View
 
 CLOCK_ALLOWANCE = 600
+LONGEST_SEND = 30
 _CRON_FIELDS = ("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
 
 
@@ -31,12 +33,17 @@ def _send_once(
 ) -> Any:
     if not hasattr(type(scheduler.app.tasks.get(entry.task)), "lock_options"):
         return send(entry, *args, **kwargs)
-    key, claim = f"beat:{entry.task}:{_identity(entry)}"[-200:], _claim(entry.schedule, beat)
+    key, claim = checked_key(f"beat:{entry.task}:{_identity(entry)}"), _claim(entry.schedule, beat)
     # The hold keeps other beats out until the claim, which only a publish earns, is written.
     bid = Bid(key, new_id(), label=write_label(entry.task), barriers=[claim.name])
     try:
         store = runtime_of(scheduler.app).keeper.store
         answer = store.acquire(bid)
+        for holder in answer.holders if isinstance(answer, View) else ():
+            # A beat that died while it was sending must cost one tick, and not a lease of them.
+            if holder.age > min(claim.ttl, LONGEST_SEND):
+                store.release(key, holder.owner)
+                answer = store.acquire(bid)
         if isinstance(answer, View) and [c.value for c in answer.claims.values()] == [beat]:
             answer = store.acquire(bid._replace(barriers=()))
     except LockError as error:

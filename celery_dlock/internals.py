@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
 
-from celery import Celery, Task
+from celery import Celery, Task, _state
 from celery.app.control import Control
 from celery.app.trace import trace_ok_t
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
+from celery.concurrency import solo
 from celery.utils.functional import maybe_list
 from celery.utils.quorum_queues import detect_quorum_queues
 
@@ -69,6 +70,14 @@ def unreserve(request: Any, *, forget: bool) -> None:
             state.requests.setdefault(other.id, other)
 
 
+def forks(pool: Any) -> bool:
+    return bool(pool.uses_semaphore)
+
+
+def is_solo(pool: type) -> bool:
+    return issubclass(pool, solo.TaskPool)
+
+
 def has_static_prefetch(consumer: Any) -> bool:
     """With quorum queues, a consumer keeps the prefetch count that it started with."""
     app, driver = consumer.app, consumer.connection.transport.driver_type
@@ -106,6 +115,16 @@ def on_revoke_command(callback: Callable[[Celery, list[str]], None]) -> None:
         return revoke(state, task_id, *args, **kwargs)
 
     Panel.data["revoke"] = observed
+
+
+def current_app() -> Celery:
+    """Celery's current app is that of one thread, and in others an empty stand-in."""
+    app = _state.get_current_app()
+    if app.main == "default" and not app.set_as_current:
+        real = [other for other in tuple(_state._get_active_apps()) if other.set_as_current]
+        if len(real) == 1:
+            return real[0]
+    return app
 
 
 def stores_results(backend: object) -> bool:

@@ -4,9 +4,8 @@ from datetime import timedelta
 from types import TracebackType
 
 from celery import Celery
-from celery.app import app_or_default
 
-from celery_dlock import values
+from celery_dlock import internals, values
 from celery_dlock.errors import LockError
 from celery_dlock.keys import checked_key
 from celery_dlock.locking.blocking import Turns
@@ -36,7 +35,7 @@ class Lock:
     def acquire(self, blocking: bool = True, timeout: float | timedelta | None = None) -> bool:
         """Take the key, and tell whether that worked. Raises StoreUnavailable in an outage."""
         patience = None if timeout is None else values.seconds("timeout", timeout)
-        keeper = runtime_of(app_or_default(self._app)).keeper
+        keeper = runtime_of(self._app or internals.current_app()).keeper
         keeper.check_limit(self._limit)
         hold = keeper.reenter(self.key) or self._take(keeper, patience if blocking else 0)
         if hold:

@@ -26,6 +26,7 @@ NAMES = (
     "unique_for",
     "on_lock_lost",
 )
+FOREIGN_NAMES = ("once", "unique_on", "raise_on_duplicate", "lock_expiry", "heimdall")
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ def _refuse_misspellings(task: Task) -> None:
     for name, value in vars(type(task)).items():
         if name in NAMES or name in vars(Task) or inspect.isroutine(value):
             continue
+        if name in FOREIGN_NAMES:
+            raise ConfigurationError(f"{name} is another library's option. See docs/migrating.md.")
         if close := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.8):
             raise ConfigurationError(f"there is no option {name}. Did you mean {close[0]}?")
 

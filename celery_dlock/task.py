@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from celery import Celery, Task
@@ -36,6 +36,10 @@ class LockedTask(Task):  # type: ignore[misc]
     __trace__ = internals.WrappedTracer(locked_tracer)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "LockedTask":
+        if cls.__module__ == "celery.app.builtins":
+            # With `task_cls`, the tasks that carry canvases derive from us. None may be skipped.
+            plain: LockedTask = type(cls.__name__, (Task,), dict(vars(cls)))()
+            return plain
         task: LockedTask = super().__new__(cls)
         task.run = local.guard_body(task, task.run)
         task.before_start = local.guard_start(task)  # type: ignore[method-assign]
@@ -67,6 +71,15 @@ class LockedTask(Task):  # type: ignore[misc]
     def apply(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         options.update(zip(_APPLY, more, strict=False))
         return local.apply(self, super().apply, args, kwargs, options)
+
+    # In Django, Celery gives these two only to tasks that name no `base`.
+    def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
+        self.apply_async_on_commit(args, kwargs)
+
+    def apply_async_on_commit(self, *args: Any, **options: Any) -> None:
+        from django.db import transaction
+
+        transaction.on_commit(partial(self.apply_async, *args, **options))
 
     def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
         # Celery calls only the hooks that a class defines.

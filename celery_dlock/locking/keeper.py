@@ -17,6 +17,7 @@ RENEW_EVERY = 0.125
 TRUST_FOR = 0.75
 KILL_AFTER = 0.15
 TICK = 0.025
+SWEEP_EVERY = 0.25
 LONG_AGO = 0.001
 
 
@@ -33,7 +34,7 @@ class Keeper:
         self._holds: dict[str, Hold] = {}
         self._reported: set[str] = set()
         self._unreleased: dict[str, tuple[Hold, Sequence[Claim], float]] = {}
-        self._renewer, self._watchdog = native.Bell(), native.Bell()
+        self._renewer, self._watchdog, self._sweeper = native.Bell(), native.Bell(), native.Bell()
         self._once = native.mutex()
         self._closed = self._store_is_down = False
 
@@ -63,6 +64,10 @@ class Keeper:
                 self._witness.forget(hold)
                 return answer
             hold.token, hold.deadline = answer, hold.since + self.store.lease * TRUST_FOR
+            if monotonic() > hold.deadline:
+                raise StoreUnavailable(
+                    f"The grant from {self.store.address} came too late to trust."
+                )
             self._witness.note(hold)
             self._holds[hold.owner] = held_here()[self, hold.key] = hold
             emit("acquired", hold.key, task, task_id, token=answer, waited=waited)
@@ -118,6 +123,15 @@ class Keeper:
         if self._once.acquire(blocking=False):
             native.spawn(self._renew_forever, "dlock-keeper")
             native.spawn(self._watch_forever, "dlock-watchdog")
+            if self._sweeps:
+                native.spawn(self._sweep_forever, "dlock-sweeper")
+
+    def _sweep_forever(self) -> None:
+        self._sweeper.wait(self.store.lease * SWEEP_EVERY)
+        while not self._closed:
+            with suppress(StoreUnavailable):
+                self.store.sweep()
+            self._sweeper.wait(self.store.lease * SWEEP_EVERY)
 
     def _renew_forever(self) -> None:
         due = monotonic() + min(self.store.lease * RENEW_EVERY, 0.5)
@@ -130,8 +144,6 @@ class Keeper:
                     if self.renew():
                         due = started + self.store.lease * RENEW_EVERY
                 self._release_overdue()
-                if self._sweeps and not self._closed:
-                    self.store.sweep()
             except StoreUnavailable as error:
                 if self._holds:
                     self.report_outage(error)
@@ -189,8 +201,8 @@ class Keeper:
     def close(self) -> None:
         """Give up all places and holds. For when no body runs any more."""
         self._closed = True
-        self._renewer.ring()
-        self._watchdog.ring()
+        for bell in self._renewer, self._watchdog, self._sweeper:
+            bell.ring()
         with suppress(StoreUnavailable):
             self.line.close()
             for hold in self._holds.copy().values():

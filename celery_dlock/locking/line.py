@@ -7,6 +7,7 @@ and the next waiter already stands when the one before it is called.
 
 import bisect
 import heapq
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,8 +25,8 @@ STANDING = 2
 NAMED = 10
 PASS_OVER_AFTER = 0.5
 OUTAGE_PAUSE = 0.25
-SENIORITY_DIGITS = 28
 
+_SENIORITY = re.compile("[0-9a-f]{28}")
 _by_rank = attrgetter("rank")
 
 
@@ -44,7 +45,8 @@ class Waiter:
 
 def rank_like(rank: str) -> str:
     """A rank of the same seniority, which a copy of the same message will not share."""
-    return rank[:SENIORITY_DIGITS] + new_id() if rank else ""
+    seniority = _SENIORITY.match(rank)
+    return seniority[0] + new_id() if seniority else ""
 
 
 @dataclass(eq=False)

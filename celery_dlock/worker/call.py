@@ -10,6 +10,12 @@ from celery_dlock.headers import publish_with, read_header
 from celery_dlock.locking.line import Waiter, rank_like
 from celery_dlock.options import Options
 
+# A pooled connection may be stale, but the consumer must not wait for a broker that is down.
+_ONCE_MORE: dict[str, Any] = {
+    "retry": True,
+    "retry_policy": {"max_retries": 1, "interval_start": 0},
+}
+
 
 class Call:
     key = ""
@@ -20,13 +26,13 @@ class Call:
     next_look = 0.0
     """Out of time, it is spared until then, because it follows the holder."""
 
-    def __init__(self, request: Any) -> None:
+    def __init__(self, request: Any, former_rank: str) -> None:
         self.request = request
         self.options: Options = request.task.lock_options
         self.header = header = read_header(request.request_dict)
-        self.rank = rank_like(header.rank)
+        self.rank = rank_like(header.rank or former_rank)
         self.arrived = monotonic()
-        if header.rank or header.tries:
+        if self.rank or header.tries:
             self.is_first_try = False
 
     @property
@@ -58,5 +64,5 @@ class Call:
         )
         signature = request.task.signature_from_request(internals.context_of(request))
         options = {"countdown": delay or None, "ignore_result": request.ignore_result}
-        publish_with(header, request.id, signature.apply_async, retry=False, **options)
+        publish_with(header, request.id, signature.apply_async, **options | _ONCE_MORE)
         request.acknowledge()

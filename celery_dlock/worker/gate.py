@@ -17,7 +17,7 @@ from typing import Any
 
 from celery_dlock import internals
 from celery_dlock.attempt import Action, Verdict
-from celery_dlock.errors import LockError, StoreUnavailable
+from celery_dlock.errors import StoreUnavailable
 from celery_dlock.locking.events import emit, logger
 from celery_dlock.locking.line import Waiter
 from celery_dlock.runtime import runtime_of
@@ -47,6 +47,7 @@ class Gate:
         """The first waiting call for a key tries its luck; later ones must not overtake it."""
         self._put_off: list[Call] = []
         self._orphans: list[Call] = []
+        self._former_ranks: dict[str, str] = {}
         self._connected_at = 0.0
         self._next_start: dict[str, float] = {}
         self._is_probing = self._broker_is_down = False
@@ -70,6 +71,7 @@ class Gate:
                 self._leave_line(call)
                 internals.unreserve(call.request, forget=True)
                 self._orphans.append(call)
+            self._former_ranks = {call.request.id: call.rank for call in self._orphans}
             self._parked.clear()
             self._behind_scout.clear()
             self._put_off.clear()
@@ -83,7 +85,7 @@ class Gate:
         """Every request that is due and within its rate limit comes through here."""
         if isinstance(request.task, LockedTask):
             with self._loop.lock:
-                call = Call(request)
+                call = Call(request, self._former_ranks.pop(request.id, ""))
                 if not self._route(call):
                     return
                 self._prepare_launch(call)
@@ -99,7 +101,7 @@ class Gate:
             return True
         try:
             call.key = call.options.keys.key(call.request.args, call.request.kwargs)
-        except LockError:
+        except Exception:
             return True  # To fail there, with its errbacks.
         if call.key in self._behind_scout:
             self._behind_scout[call.key][1].append(call)
@@ -297,6 +299,7 @@ class Gate:
             if call in self._parked:
                 self._review_parked(call, now)
         self._shed_excess()
+        self._reopen()
         if self._put_off and not self._is_probing:
             self._is_probing = True
             self.errands.submit(self._probe)

@@ -7,6 +7,8 @@ may come back without its key, so that news is held up until the pool reports a 
 from collections.abc import Callable
 from typing import Any
 
+from celery.exceptions import TimeLimitExceeded
+
 from celery_dlock import internals
 from celery_dlock.attempt import Action, Verdict
 from celery_dlock.worker.loop import Loop
@@ -57,18 +59,22 @@ class Launch:
         if self._has_started:
             self._request.on_success(outcome, **kwargs)
 
-    def on_failure(self, *args: Any, **kwargs: Any) -> None:
+    def on_failure(self, failure: Any, **kwargs: Any) -> None:
         with self._loop.lock:
+            if issubclass(failure.type, TimeLimitExceeded):
+                self._spare_if_still_bidding()
             self.start()
         if self._has_started:
-            self._request.on_failure(*args, **kwargs)
+            self._request.on_failure(failure, **kwargs)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
-        with self._loop.lock:
-            self._loop.read_starts()
-            if not soft:
-                self._come_back(
-                    Verdict(Action.PUT_OFF, "", "It did not answer within a time limit.")
-                )
+        if not soft:
+            self._spare_if_still_bidding()
         if self._has_started:
             self._request.on_timeout(soft, timeout)
+
+    def _spare_if_still_bidding(self) -> None:
+        """A time limit that the store used up is no failure of the call."""
+        with self._loop.lock:
+            self._loop.read_starts()
+            self._come_back(Verdict(Action.PUT_OFF, "", "It outlasted a task's time limit."))

@@ -9,11 +9,13 @@ import select
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from celery_dlock import internals
 from celery_dlock.locking.events import logger
 
 NOTE_SIZE = 8
@@ -41,10 +43,11 @@ class Loop:
         self._consumer = consumer
         self._jobs: deque[Callable[[], object]] = deque()
         self._is_awake = self._is_closed = False
+        self._launcher = ThreadPoolExecutor(1, "dlock-launcher")
         os.mkfifo(self.pipe, 0o600)
         self._descriptor = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
         _loops[os.getpid(), self.pipe] = self
-        if not consumer.hub and consumer.pool.uses_semaphore:
+        if not consumer.hub and internals.forks(consumer.pool):
             threading.Thread(target=self._read_forever, name="dlock-starts", daemon=True).start()
 
     def attach(self) -> None:
@@ -55,6 +58,7 @@ class Loop:
 
     def close(self) -> None:
         self._is_closed = True
+        self._launcher.shutdown(wait=False, cancel_futures=True)
         self._wake()
 
     def call(self, function: Callable[..., object], *args: object) -> None:
@@ -72,16 +76,19 @@ class Loop:
         consumer = self._consumer
         if consumer.hub:
             start()
-        elif type(consumer.pool).__module__.endswith(".solo"):
+        elif internals.is_solo(type(consumer.pool)):
             consumer.call_soon(start)
         else:
-            consumer.timer.call_after(0, start)
+            self._launcher.submit(self._run, start)
 
     def read_starts(self) -> None:
         with self.lock, suppress(BlockingIOError):
             notes = os.read(self._descriptor, NOTE_SIZE * 8192)
             for offset in range(0, len(notes), NOTE_SIZE):
                 self.on_start(int.from_bytes(notes[offset : offset + NOTE_SIZE], "big"))
+        # One of those notes may have been the call to wake up.
+        if self._jobs and not self._is_awake:
+            self._wake()
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):
@@ -93,7 +100,8 @@ class Loop:
             self.read_starts()
             # Only those here now: the solo pool runs whole tasks in them.
             for _ in range(len(self._jobs)):
-                self._run(self._jobs.popleft())
+                with self.lock:
+                    self._run(self._jobs.popleft())
         finally:
             self._is_awake = False
             if self._jobs:

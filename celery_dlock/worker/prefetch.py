@@ -1,8 +1,12 @@
 """Keeps other messages flowing while waiting ones stay unacknowledged."""
 
+from time import monotonic
 from typing import Any
 
 from celery_dlock import internals
+from celery_dlock.worker.call import Call
+
+QUIET_AFTER = 0.2
 
 
 class Prefetch:
@@ -13,7 +17,8 @@ class Prefetch:
         self._most = most
         self.is_static = internals.has_static_prefetch(consumer)
         self._extra = 0
-        self._in_window: set[object] = set()
+        self._in_window: set[Call] = set()
+        self._opened_at = self._last_arrival = 0.0
 
     def resize(self, waiting: int) -> None:
         if not self.is_static:
@@ -26,19 +31,23 @@ class Prefetch:
                 qos.decrement_eventually(-change)
                 self._extra += change
 
-    def add(self, call: object) -> None:
-        if self.is_static:
+    def add(self, call: Call) -> None:
+        if self.is_static and call.arrived > self._opened_at:
             self._in_window.add(call)
+            self._last_arrival = call.arrived
 
-    def discard(self, call: object) -> None:
+    def discard(self, call: Call) -> None:
         self._in_window.discard(call)
 
     def reopen(self, waiting: int) -> None:
         """A static window cannot grow, but a new consumer on the same channel gets a new one."""
-        consumer = self._consumer
-        if self._in_window and consumer.qos.value and waiting <= self._most:
-            spare = max(consumer.qos.value - consumer.pool.num_processes, 0)
-            if len(self._in_window) > spare:
-                self._in_window.clear()
-                consumer.task_consumer.cancel()
-                consumer.task_consumer.consume()
+        consumer, taken = self._consumer, len(self._in_window)
+        if not taken or not (size := consumer.qos.value) or waiting > self._most:
+            return
+        # A message that is on its way to a cancelled consumer is requeued out of order.
+        is_quiet = taken >= size or monotonic() - self._last_arrival > QUIET_AFTER
+        if is_quiet and taken > size - consumer.pool.num_processes:
+            self._in_window.clear()
+            consumer.task_consumer.cancel()
+            self._opened_at = monotonic()
+            consumer.task_consumer.consume()

@@ -63,7 +63,7 @@ class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
         fcntl.flock(self._descriptor, fcntl.LOCK_SH)
         self._keeper.start()
         accept_signals()
-        if worker.pool_cls.uses_semaphore:
+        if internals.forks(worker.pool_cls):
             self._supervisor = Supervisor(worker.app, self._folder)
         self._gate = _gates[worker.app] = Gate(worker.consumer, self._folder)
         worker.consumer.on_task_request = self._gate.admit

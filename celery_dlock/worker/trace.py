@@ -9,7 +9,7 @@ from celery.exceptions import Reject, SoftTimeLimitExceeded
 
 from celery_dlock import internals
 from celery_dlock.attempt import Action, Attempt, Verdict
-from celery_dlock.errors import LockError, StoreUnavailable, TaskSkipped
+from celery_dlock.errors import StoreUnavailable, TaskSkipped
 from celery_dlock.local import under
 from celery_dlock.locking.events import emit, logger
 from celery_dlock.worker.loop import report_start
@@ -69,7 +69,7 @@ def _take(
     except TaskSkipped as skipped:
         _store_skip(attempt, request, skipped)
         return Verdict(Action.SKIP, attempt.key)
-    except LockError as error:
+    except Exception as error:
         attempt.error = error
         return None
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 HOLD, WAIT = "hold-", "wait-"
 BATCH = 100
-SWEEP_STEPS = 32
+SWEEP_NODES = 100
 
 
 @dataclass
@@ -51,7 +51,7 @@ class ZooKeeperStore(Store):
         self._claims = Claims(session, self._root)
         self._nodes: dict[str, _Node] = {}
         self._prepared_in = -1
-        self._sweeping: Iterator[None] = iter(())
+        self._sweeping: Iterator[int] = iter(())
         self.address = session.address
         self.lease = lease
 
@@ -264,24 +264,29 @@ class ZooKeeperStore(Store):
 
     def _views(self, folders: Sequence[str]) -> list[tuple[str, View]]:
         listings = [(folder, self._client.get_children_async(folder)) for folder in folders]
-        return [(folder, self._view(folder, self._session.find(r), {})) for folder, r in listings]
+        requests = [(f, self._request_nodes(f, self._session.find(r))) for f, r in listings]
+        return [(folder, self._collect_nodes(nodes, {})) for folder, nodes in requests]
 
     def sweep(self) -> None:
         # The session outlives those whom it serves, so their nodes need a lease of their own.
         for path, node in list(self._nodes.items()):
             if monotonic() - node.renewed > self.lease:
                 self._run(self._remove, path)
-        steps, self._claims.written = SWEEP_STEPS + self._claims.written // 8, 0
-        for _ in range(steps):
-            if next(self._sweeping, True):
-                self._sweeping = self._sweep_round()
-                break
+        # Enough reads to keep up with the writes, however many claims are alive.
+        budget, self._claims.written = SWEEP_NODES + 2 * self._claims.written, 0
+        for nodes in self._sweeping:
+            if (budget := budget - nodes) <= 0:
+                return
+        self._sweeping = self._sweep_round()
 
-    def _sweep_round(self) -> Iterator[None]:
-        for folders in _batches(self._run(self._folders)):
-            yield self._run(self._remove_empty, folders)
-        for _ in self._inspect_claims(tidy=True):
-            yield None
+    def _sweep_round(self) -> Iterator[int]:
+        """Yields how many nodes each step has read in vain."""
+        in_use = {path.rpartition("/")[0] for path in list(self._nodes)}
+        for folders in _batches([f for f in self._run(self._folders) if f not in in_use]):
+            self._run(self._remove_empty, folders)
+            yield len(folders)
+        for live in self._inspect_claims(tidy=True):
+            yield 1 + len(live)
 
     def _remove_empty(self, folders: Sequence[str]) -> None:
         for folder, request in [(f, self._client.exists_async(f)) for f in folders]:
@@ -330,9 +335,14 @@ class ZooKeeperStore(Store):
         return self._session.find(listing), self._claims.collect(claims)
 
     def _view(self, folder: str, children: list[str] | None, claims: dict[str, Claim]) -> View:
+        return self._collect_nodes(self._request_nodes(folder, children), claims)
+
+    def _request_nodes(self, folder: str, children: list[str] | None) -> dict[str, Any]:
+        return {name: self._client.get_async(f"{folder}/{name}") for name in sorted(children or ())}
+
+    def _collect_nodes(self, requests: dict[str, Any], claims: dict[str, Claim]) -> View:
         view = View([], [], claims)
-        names = sorted(children or ())
-        for name, request in [(n, self._client.get_async(f"{folder}/{n}")) for n in names]:
+        for name, request in requests.items():
             if not (node := self._session.find(request)):
                 continue
             label, stat = node[0].decode(), node[1]
