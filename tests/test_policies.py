@@ -77,6 +77,17 @@ def test_a_message_from_another_language_is_locked(site):
     assert_skipped(site.app.AsyncResult("one"))
 
 
+def test_a_malformed_message_fails_and_the_worker_lives(site):
+    site.options(on_contention="wait")
+    site.worker("solo")
+    headers = {"task": "work", "id": "bad", "dlock": {"rank": "../x", "after": 1, "tries": "x"}}
+    with site.app.producer_or_acquire() as producer:
+        producer.publish([5, {}, {}], routing_key=site.conf["task_default_queue"], headers=headers)
+    with pytest.raises(TypeError):
+        site.app.AsyncResult("bad").get(30)
+    assert site.send().get(30)
+
+
 def test_sender_and_worker_agree_on_keys(site):
     site.options(lock_key=None)
     site.worker(env={"PYTHONHASHSEED": 7})

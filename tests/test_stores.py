@@ -114,13 +114,14 @@ limits, ranks = st.integers(1, 3), st.sampled_from("1234")
 claims = st.lists(
     st.builds(Claim, names, st.sampled_from("vw"), st.sampled_from([0, 60])), max_size=2
 )
+barriers = st.lists(names, unique=True)
 operations = st.one_of(
-    st.tuples(st.just("acquire"), keys, limits, st.just("") | ranks, st.lists(names, unique=True), claims),
+    st.tuples(st.just("acquire"), keys, limits, st.just("") | ranks, barriers, claims),
     st.tuples(st.just("release"), st.integers(0, 9), claims),
     st.tuples(st.just("stand"), keys, ranks, limits),
     st.tuples(st.just("leave"), keys, ranks),
     st.tuples(st.just("write"), keys, claims, st.just("") | names),
-)  # fmt: skip
+)
 
 
 def play(store, script, scope):

@@ -7,11 +7,14 @@ import signal
 import time
 from contextlib import suppress
 from contextvars import ContextVar
+from datetime import datetime, timezone
 from pathlib import Path
 
 import pydantic
 from celery import Celery, Task
 from celery.exceptions import Reject
+from celery.schedules import BaseSchedule
+from celery.signals import after_task_publish, beat_init
 
 from celery_dlock import Lock, LockedTask, LockLost
 from harness.observer import Observer
@@ -109,7 +112,7 @@ def create_app(folder, conf):
         def on_retry(self, exc, task_id, args, kwargs, einfo):
             if kwargs.get("on_retry_die") and not observer.seen("dying"):
                 observer.note("dying")
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.killpg(0, signal.SIGKILL)
 
     def perform(task, key, script):
         request = task.request
@@ -199,4 +202,26 @@ def __getattr__(name):
     conf = pickle.loads(Path(os.environ["SITE_CONF"]).read_bytes())
     globals()["app"] = app = create_app(os.environ["SITE"], conf)
     app.set_current()
+    observer = Observer(os.environ["SITE"])
+    after_task_publish.connect(lambda **_: observer.note("published"), weak=False)
+    _bend_time(app)
+    beat_init.connect(lambda **_: observer.note("beat_init"), weak=False)
     return app
+
+
+def _bend_time(app):
+    if leap := os.environ.get("CLOCK_JUMPS_BY"):
+        # Every other second, the wall clock is off by this much.
+        true_time = time.time
+        time.time = lambda: (now := true_time()) + int(leap) * (1 + int(now) % 2)
+        time.time_ns = lambda: int(time.time() * 1e9)
+    if path := os.environ.get("CLOCK_FILE"):
+        # The schedulers' clock stands still, and leaps with the file's time.
+        def now(_=None):
+            return datetime.fromtimestamp(Path(path).stat().st_mtime, timezone.utc)
+
+        def bend_entries(sender, **_):
+            sender.scheduler.Entry._default_now = sender.scheduler.Entry.default_now = now
+
+        app.now = BaseSchedule.now = now
+        beat_init.connect(bend_entries, weak=False)

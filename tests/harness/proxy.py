@@ -2,13 +2,15 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 from harness.processes import free_port
 
 
 class Proxy:
-    def __init__(self, target_port):
+    def __init__(self, target_port, delay=0):
+        self._delay = delay
         self.port = free_port()
         self.replies_lost = 0
         self._target = ("127.0.0.1", target_port)
@@ -73,6 +75,8 @@ class Proxy:
                 if is_request and self._marker and self._marker in data:
                     self._marker = None
                     self._doomed.add(sink)
+                if self._delay:
+                    time.sleep(self._delay)
                 sink.sendall(data)
         self._flowing.wait()
         _shut(source, sink)

@@ -1,0 +1,301 @@
+"""Never in the way: waiting without a slot, in order, and N at a time."""
+
+import pytest
+from celery.exceptions import TaskRevokedError
+from kombu import Queue
+
+from celery_dlock import LockTimeout, TaskSkipped
+from harness.marks import on_both_brokers, on_both_stores, on_pools, on_rabbitmq
+from harness.processes import until
+from harness.servers import RabbitMQ
+
+
+@pytest.fixture(autouse=True)
+def _wait(site):
+    site.options(on_contention="wait")
+
+
+def line_up(site, count, **options):
+    return [site.work.apply_async(["k"], {"tag": n}, **options) for n in range(count)]
+
+
+def finish(site, calls):
+    site.open("go")
+    for call in calls:
+        assert call.get(60)
+
+
+def assert_others_flow(site):
+    assert site.app.tasks["plain"].delay().get(30) == "plain"
+    assert site.send("another key", tag="other").get(30)
+
+
+@on_both_stores
+@on_both_brokers
+@on_pools("prefork", "threads", "gevent")
+def test_waiters_take_no_slot_and_run_in_the_order_of_sending(site, pool):
+    site.worker(pool, worker_prefetch_multiplier=1)
+    site.hold()
+    calls = line_up(site, 30)
+    assert_others_flow(site)
+    site.wait_for_line(30)
+    assert {call.state for call in calls} == {"PENDING"}
+    finish(site, calls)
+    assert site.tags(key="k") == [None, *range(30)]
+    assert site.most_at_once(key="k") == 1
+
+
+@on_both_stores
+def test_a_burst_on_a_free_key_keeps_its_order(site):
+    calls = line_up(site, 60)
+    site.worker(slots=4)
+    finish(site, calls)
+    assert site.tags() == list(range(60))
+
+
+@on_both_stores
+def test_tasks_on_two_workers_and_locks_share_one_line(site):
+    site.worker(slots=3)
+    site.worker(arguments=["-Q", "side"])
+    site.hold()
+    ways = [("work", None), ("work", "side"), ("work", None), ("with_lock", None), ("work", "side")]
+    calls = []
+    for number, (name, queue) in enumerate(ways + ways[:3]):
+        calls.append(site.app.send_task(name, ["k"], {"tag": number}, queue=queue))
+        site.wait_for_line(number + 1)
+    site.open("go")
+    site.wait_for("end", 9)
+    assert site.tags() == [None, *range(8)]
+
+
+@on_both_stores
+@on_pools("prefork", "threads")
+def test_the_line_moves_when_every_slot_is_blocked_in_lock_behind_its_head(site, pool):
+    site.worker(pool)
+    with site.held_elsewhere():
+        head = site.send(tag="head")
+        site.wait_for_line(1)
+        for _ in range(2):
+            site.app.tasks["with_lock"].delay("k")
+        site.wait_for_line(3)
+    assert head.get(30)
+    site.wait_for("end", 3)
+
+
+@on_both_stores
+@on_both_brokers
+def test_a_shutdown_hands_waiters_back(site):
+    first = site.worker()
+    with site.held_elsewhere():
+        calls = line_up(site, 10)
+        site.wait_for_line(10)
+        first.signal("SIGTERM")
+        assert first.wait() == 0
+        site.worker()
+        site.wait_for_line(10)
+    finish(site, calls)
+    assert sorted(site.tags()) == list(range(10))
+
+
+@on_both_stores
+@on_rabbitmq
+def test_a_killed_workers_waiters_are_not_lost_and_do_not_block_the_line(site):
+    first = site.worker()
+    with site.held_elsewhere():
+        calls = line_up(site, 100)
+        site.wait_for_line(100)
+        site.worker()
+        first.kill()
+    finish(site, calls)
+    assert sorted(site.tags()) == list(range(100))
+
+
+def test_waiters_outlive_a_wiped_store_in_order(site, store_server):
+    site.worker()
+    site.hold()
+    calls = line_up(site, 10)
+    site.wait_for_line(10)
+    store_server.restart()
+    finish(site, calls)
+    assert site.tags() == [None, *range(10)]
+
+
+@on_both_stores
+def test_timeout_revoke_and_expiry_end_a_wait_while_every_slot_is_taken(site):
+    site.options("class_based", on_contention="wait", lock_key="{key}", lock_wait_timeout=3)
+    site.worker()
+    site.hold()
+    impatient = site.app.tasks["class_based"].delay("k")
+    revoked, expiring = site.send(), site.work.apply_async(["k"], expires=3)
+    last = site.send(tag="last")
+    site.wait_for_line(4)
+    site.app.tasks["plain"].delay(gate="go")
+    revoked.revoke()
+    for call, error in (impatient, LockTimeout), (revoked, TaskRevokedError):
+        with pytest.raises(error):
+            call.get(30)
+    with pytest.raises(TaskRevokedError):
+        expiring.get(30)
+    site.wait_for_line(1)
+    finish(site, [last])
+    assert site.tags() == [None, "last"]
+
+
+def test_an_eta_holds_no_key_and_no_place(site):
+    worker = site.worker()
+    late = site.work.apply_async(["k"], {"tag": "late"}, countdown=600)
+    until(lambda: late.id in worker.logs())
+    assert site.send(tag="now").get(30)
+    assert site.tags() == ["now"]
+
+
+def test_waiters_that_piled_up_keep_to_the_rate_limit(site):
+    site.options(rate_limit="2/s")
+    site.worker()
+    with site.held_elsewhere():
+        calls = line_up(site, 4)
+        site.wait_for_line(4)
+    finish(site, calls)
+    starts = site.seen("start")
+    assert starts[-1].at - starts[0].at > 1
+
+
+@on_both_stores
+def test_a_wait_longer_than_the_visibility_timeout_goes_round_with_its_place(site):
+    site.configure(broker_transport_options={"visibility_timeout": 4})
+    worker = site.worker()
+    with site.held_elsewhere():
+        calls = line_up(site, 5)
+        site.wait_for_line(5)
+        until(lambda: worker.logs().count("received") == 10)
+        site.wait_for_line(5)
+        assert [waiter.id for waiter in site.status().waiters] == [call.id for call in calls]
+    finish(site, calls)
+    assert sorted(site.tags()) == list(range(5))
+
+
+def test_a_message_that_goes_round_keeps_its_rank_before_later_ones(site):
+    site.worker(dlock_requeue_after=0.5)
+    patient = site.worker(arguments=["-Q", "side"])
+    with site.held_elsewhere():
+        first = site.send(tag="first")
+        site.wait_for_line(1)
+        site.work.apply_async(["k"], {"tag": "second"}, queue="side")
+        until(lambda: "received" in patient.logs() and site.logs().count("received") > 5)
+        until(lambda: [waiter.id for waiter in site.status().waiters][:1] == [first.id])
+        site.wait_for_line(2)
+
+
+def test_a_wait_outlasts_the_consumer_timeout_of_rabbitmq(site):
+    config = "-rabbit consumer_timeout 3000 -rabbit channel_tick_interval 500"
+    with RabbitMQ(site.folder / "rabbitmq", config) as strict:
+        site.configure(broker_url=strict.url, dlock_requeue_after=1)
+        worker = site.worker()
+        with site.held_elsewhere():
+            call = site.send()
+            until(lambda: worker.logs().count("received") > 5)
+        assert call.get(30)
+        assert "PRECONDITION_FAILED" not in worker.logs()
+
+
+@on_both_stores
+def test_more_waiters_than_a_worker_should_hold_go_round(site):
+    site.worker(dlock_max_waiting=5)
+    site.hold()
+    calls = line_up(site, 40)
+    assert_others_flow(site)
+    until(lambda: [w.id for w in site.status().waiters[:5]] == [call.id for call in calls[:5]])
+    assert site.status().waiting <= 5 + 8
+    finish(site, calls)
+    assert site.tags(key="k")[1:6] == list(range(5))
+    assert sorted(site.tags(key="k")[1:]) == list(range(40))
+
+
+@on_rabbitmq
+@pytest.mark.parametrize("multiplier", [1, 4])
+def test_other_tasks_flow_on_quorum_queues(site, multiplier):
+    name = site.conf["task_default_queue"]
+    site.configure(task_queues=[Queue(name, queue_arguments={"x-queue-type": "quorum"})])
+    site.configure(broker_transport_options={"confirm_publish": True})
+    worker = site.worker(worker_prefetch_multiplier=multiplier)
+    assert "Global QoS is disabled" in worker.logs()
+    site.hold()
+    calls = line_up(site, 40)
+    assert_others_flow(site)
+    finish(site, calls)
+    assert site.tags(key="k") == [None, *range(40)]
+
+
+def test_other_tasks_flow_with_prefetch_disabled(site):
+    site.worker(worker_disable_prefetch=True)
+    site.hold()
+    calls = line_up(site, 20)
+    assert_others_flow(site)
+    finish(site, calls)
+    assert site.tags(key="k") == [None, *range(20)]
+
+
+def test_a_stalled_store_does_not_block_the_consumer(site, proxy):
+    site.worker(dlock_url=proxy.url, dlock_lease=60)
+    site.hold()
+    calls = line_up(site, 1)
+    site.wait_for_line(1)
+    proxy.stall()
+    calls += line_up(site, 20)
+    assert site.app.tasks["plain"].delay().get(20)
+    proxy.heal()
+    finish(site, calls)
+
+
+def test_an_idle_line_costs_the_store_the_same_however_long_it_is(site, store_server):
+    site.worker(dlock_lease=3)
+
+    def scripts_in_a_lease():
+        def calls():
+            return store_server.client.info("commandstats")["cmdstat_evalsha"]["calls"]
+
+        before = calls()
+        site.app.tasks["plain"].delay(sleep=3).get(30)
+        return calls() - before
+
+    site.hold()
+    line_up(site, 5)
+    site.wait_for_line(5)
+    short = scripts_in_a_lease()
+    line_up(site, 500, ignore_result=True)
+    site.wait_for_line(505)
+    assert scripts_in_a_lease() < short * 2
+
+
+@on_both_stores
+@pytest.mark.parametrize("policy", ["skip", "retry", "wait"])
+def test_a_limit_admits_that_many_and_any_release_admits_the_next(site, policy):
+    site.options(on_contention=policy, lock_limit=3, lock_retry_delay=0.05)
+    site.options(lock_retry_delay_max=0.1)
+    worker = site.worker(slots=4)
+    holders = [site.hold(gate=gate) for gate in ("go", "middle", "go")]
+    extra = site.send(gate="go")
+    if policy == "skip":
+        with pytest.raises(TaskSkipped, match="and 2 more"):
+            extra.get(30)
+    elif policy == "retry":
+        until(lambda: worker.logs().count(f"[{extra.id}] received") > 1)
+    else:
+        site.wait_for_line(1)
+    site.open("middle")
+    if policy == "skip":
+        holders[1].get(30)
+        extra = site.send(gate="go")
+    site.started(extra)
+    finish(site, [*holders, extra])
+    assert site.most_at_once() == 3
+
+
+@on_both_stores
+def test_a_backlog_fills_a_limit_across_workers(site):
+    site.options(lock_limit=3)
+    site.workers(2, slots=3)
+    calls = [site.send(gate="go", sleep=0.01) for _ in range(30)]
+    site.wait_for_line(27)
+    finish(site, calls)
+    assert site.most_at_once() == 3
