@@ -19,7 +19,7 @@ from celery_dlock.lock import Lock
 from celery_dlock.locking.ids import new_id
 from celery_dlock.obstacles import CLOSED, DONE, QUEUED, RETRY, SENDING, TICK, kind_of
 from celery_dlock.runtime import runtime_of
-from celery_dlock.status import KeyStatus, all_keys, key_status
+from celery_dlock.status import KeyStatus, all_keys, status_of
 from celery_dlock.stores.base import Claim
 
 _CLAIMS = {
@@ -57,7 +57,8 @@ def list_keys(pattern: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([asdict(status) for status in found], indent=2))
     else:
-        click.echo("\n".join(map(_render, found)) or "No key is in use.")
+        nothing = "No key is in use." if pattern == "*" else f"No key in use matches {pattern!r}."
+        click.echo("\n".join(map(_render, found)) or nothing)
 
 
 @dlock.command()
@@ -67,11 +68,12 @@ def release(key: str, yes: bool) -> None:
     """Free KEY. Its holder gets LockLost at its next renewal, and runs on until then."""
     with _app() as app:
         store, key = runtime_of(app).keeper.store, checked_key(key)
+        # Only a survey finds claims whose names are not known beforehand.
         view = next((view for found, view in store.survey() if found == key), None)
         barriers = [n for n in (view.claims if view else ()) if kind_of(n) != DONE]
         if not view or not (view.holders or barriers):
             raise click.ClickException(f"Nothing holds {key!r}. `dlock list` shows the keys.")
-        click.echo(_render(key_status(key, app=app)))
+        click.echo(_render(status_of(key, view)))
         if not yes:
             click.confirm("Free this key? The next run may overlap its holder", abort=True)
         # Only the holders that were shown: the key may have changed hands during the question.
@@ -116,8 +118,7 @@ def _render(status: KeyStatus) -> str:
         left = "" if holder.lease_left is None else f", lease left {_time(holder.lease_left)}"
         where = f"on {holder.host} (pid {holder.pid}) for {_time(holder.age)}{left}"
         lines.append(f"held by {_who(holder.task, holder.id)} {where}")
-    if status.waiting:
-        first = status.waiters[0]
+    for first in status.waiters[:1]:
         lines.append(
             f"{status.waiting} waiting, first {_who(first.task, first.id)} on {first.host}"
         )

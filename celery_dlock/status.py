@@ -58,7 +58,7 @@ def key_status(call: Signature | str, *, app: Celery | None = None) -> KeyStatus
     names = []
     if not isinstance(call, str):
         names = [f"{kind}-{call.type.lock_options.tag}" for kind in (RETRY, CLOSED)]
-    return _status(key, runtime_of(app).keeper.store.read(key, names))
+    return status_of(key, runtime_of(app).keeper.store.read(key, names))
 
 
 def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
@@ -72,10 +72,10 @@ def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
 def all_keys(app: Celery) -> Iterator[KeyStatus]:
     for key, view in runtime_of(app).keeper.store.survey():
         if any(view._replace(claims={n: c for n, c in view.claims.items() if n != POINTER})):
-            yield _status(key, view)
+            yield status_of(key, view)
 
 
-def _status(key: str, view: View) -> KeyStatus:
+def status_of(key: str, view: View) -> KeyStatus:
     places = [read_label(label) for label in view.line]
     waiters = [
         WaiterStatus(task or None, id or None, place.host, place.pid)
