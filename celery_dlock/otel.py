@@ -1,5 +1,6 @@
 """Lock events as OpenTelemetry metrics and span events."""
 
+from time import time_ns
 from typing import Any
 
 from celery_dlock.errors import ConfigurationError
@@ -13,6 +14,9 @@ except ImportError as error:
 __all__ = ["instrument", "uninstrument"]
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600)
+_SpanEvent = tuple[str, dict[str, Any], int]
+_early: dict[tuple[str, int | None], list[_SpanEvent]] = {}
+"""For each hold, the span events that wait for its release."""
 
 
 def instrument(meter_provider: metrics.MeterProvider | None = None) -> None:
@@ -28,19 +32,34 @@ def instrument(meter_provider: metrics.MeterProvider | None = None) -> None:
         # Never the key: there is no bound on how many there are.
         task = {"task": event.task or "Lock"}
         events.add(1, task | {"outcome": event.kind})
-        times = {"waited": event.waited, "held": event.held}
         if event.waited is not None:
             waited.record(event.waited, task)
         if event.kind == "released" and event.held is not None:
             held.record(event.held, task)
-        known = {name: value for name, value in times.items() if value is not None}
-        trace.get_current_span().add_event(f"dlock.{event.kind}", {**task, **known})
+        _add_to_span(event, task)
 
     uninstrument()
     for signal in SIGNALS.values():
         signal.connect(record, weak=False, dispatch_uid=__name__)
 
 
+def _add_to_span(event: LockEvent, task: dict[str, str]) -> None:
+    """A task's span starts after the grant, and a loss is seen in another thread."""
+    times = {"waited": event.waited, "held": event.held}
+    known = {name: value for name, value in times.items() if value is not None}
+    hold = (event.key, event.token)
+    entry: _SpanEvent = (f"dlock.{event.kind}", {**task, **known}, time_ns())
+    if event.kind == "acquired":
+        _early[hold] = [entry]
+    elif event.kind == "lost":
+        _early.get(hold, []).append(entry)
+    else:
+        for name, attributes, time in [*_early.pop(hold, ()), entry]:
+            trace.get_current_span().add_event(name, attributes, time)
+
+
 def uninstrument() -> None:
+    """Stop recording."""
+    _early.clear()
     for signal in SIGNALS.values():
         signal.disconnect(dispatch_uid=__name__)
