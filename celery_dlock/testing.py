@@ -1,9 +1,8 @@
 """Test your own tasks against a held key, a lost lock and a store that is down, with no server."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any
 
 from celery.canvas import Signature
 
@@ -14,7 +13,7 @@ from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.keeper import Keeper
 from celery_dlock.locking.label import write_label
 from celery_dlock.status import resolve
-from celery_dlock.stores.base import Bid
+from celery_dlock.stores.base import Bid, View
 from celery_dlock.stores.memory import MemoryStore
 
 __all__ = ["FakeLocks"]
@@ -24,12 +23,24 @@ LEASE = 86400
 
 
 class _FallibleStore(MemoryStore):
+    """Releases get through an outage, so that no key stays held after the `with` block."""
+
     is_down = False
 
-    def _open(self, key: str, **kwargs: Any) -> Any:
+    def acquire(self, bid: Bid) -> int | View:
+        self._answer()
+        return super().acquire(bid)
+
+    def read(self, key: str, names: Sequence[str] = ()) -> View:
+        self._answer()
+        return super().read(key, names)
+
+    def owners(self, key: str) -> list[str]:
+        return [holder.owner for holder in super().read(key).holders]
+
+    def _answer(self) -> None:
         if self.is_down:
             raise StoreUnavailable("The lock store is down, because the test says so.")
-        return super()._open(key, **kwargs)
 
 
 class FakeLocks:
@@ -69,21 +80,22 @@ class FakeLocks:
     def lose(self, call: Signature | str | Hold) -> None:
         """Take the key from its holders, who learn of it at once. Call it while they run."""
         key = call.key if isinstance(call, Hold) else resolve(call, None)[1]
-        if not (holders := self._store.read(key).holders):
+        if not (owners := self._store.owners(key)):
             raise LockError(f"Nobody holds {key!r}, so nobody can lose it.")
-        for holder in holders:
-            self._store.release(key, holder.owner)
+        for owner in owners:
+            self._store.release(key, owner)
         self._keeper.renew()
         self._keeper.interrupt_lost()
 
     @contextmanager
     def outage(self) -> Iterator[None]:
         """The store is down."""
-        self._store.is_down = True
+        was_down, self._store.is_down = self._store.is_down, True
         try:
             yield
         finally:
-            self._store.is_down = False
+            self._store.is_down = was_down
 
     def is_held(self, call: Signature | str) -> bool:
-        return bool(self._store.read(resolve(call, None)[1]).holders)
+        """Whether anyone holds the key."""
+        return bool(self._store.owners(resolve(call, None)[1]))
