@@ -1,10 +1,13 @@
 """From URLs, as Celery's users write them, to the arguments of a redis-py connection."""
 
+import os
 import ssl
 from collections.abc import Mapping
+from pkgutil import resolve_name
 from typing import Any
 from urllib.parse import urlsplit
 
+import redis
 from redis import connection
 
 from celery_dlock.errors import ConfigurationError
@@ -23,6 +26,8 @@ def connection_arguments(url: str, options: Mapping[str, Any], timeout: float) -
         parsed = connection.parse_url(f"{plain}://{rest}")  # type: ignore[no-untyped-call]
         arguments = {**options, **parsed}
         if plain != "unix":
+            if "@" in "".join(urlsplit(url)[2::2]):
+                raise ValueError  # A / or # in the password: the rest would pass for the address.
             arguments.setdefault("host", "localhost")
             arguments.setdefault("port", 26379 if "sentinel" in words else 6379)
             arguments["db"] = int(urlsplit(url).path.strip("/") or arguments.get("db", 0))
@@ -40,13 +45,40 @@ def completed(given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     arguments = {name: value for name, value in given.items() if name not in _IGNORED} | _OURS
     for name in ("socket_timeout", "socket_connect_timeout"):
         arguments[name] = min(float(arguments.get(name) or timeout), timeout)
+    if provider := arguments.get("credential_provider"):
+        # As in kombu, a provider takes the place of any user and password in the URL.
+        arguments.pop("username", None)
+        arguments.pop("password", None)
+        if not isinstance(provider, _Credentials):
+            arguments["credential_provider"] = _Credentials(provider)
     if arguments.pop("ssl", False) or any(name.startswith("ssl_") for name in arguments):
         arguments["connection_class"] = connection.SSLConnection
     kind = arguments.setdefault("connection_class", connection.Connection)
     if issubclass(kind, connection.SSLConnection):
         mode = arguments["ssl_cert_reqs"] = _verify_mode(arguments.get("ssl_cert_reqs", "required"))
         arguments.setdefault("ssl_check_hostname", mode != ssl.CERT_NONE)
+        for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
+            if arguments.get(name) and not os.access(arguments[name], os.R_OK):
+                raise ConfigurationError(f"{name}: cannot read {arguments[name]}.")
     return arguments
+
+
+class _Credentials(redis.CredentialProvider):
+    """A user's provider, whose failure is an outage like any other."""
+
+    def __init__(self, provider: Any) -> None:
+        try:
+            self._provider = resolve_name(provider)() if isinstance(provider, str) else provider
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ConfigurationError(f"credential_provider cannot be imported: {error}") from None
+
+    def get_credentials(self) -> Any:
+        try:
+            return self._provider.get_credentials()
+        except Exception as error:
+            # Its message may quote a secret.
+            problem = f"the credential provider raised {type(error).__name__}"
+            raise redis.ConnectionError(problem) from None
 
 
 def _verify_mode(value: object) -> ssl.VerifyMode:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from time import monotonic
 from typing import Any
@@ -39,11 +40,18 @@ def exchange(connection: Any, *command: Any) -> Any:
 
 class Server:
     def __init__(
-        self, arguments: Mapping[str, Any], verify_role: Callable[["Server"], None] | None = None
+        self,
+        arguments: Mapping[str, Any],
+        patience: float = 0,
+        vet: Callable[["Server"], int] | None = None,
     ) -> None:
+        """`patience` is for the replicas. `vet` raises if the server is no longer the primary,
+        and otherwise tells how many replicas could be promoted in its place.
+        """
         self.arguments = dict(arguments)
-        self._verify_role = verify_role
+        self._vet = vet
         self._timeout = float(arguments["socket_timeout"])
+        self._patience = patience or self._timeout
         self._domain = native.socket_domain()
         self._idle: defaultdict[int, list[Any]] = defaultdict(list)
         self._replicas = 0
@@ -67,21 +75,25 @@ class Server:
         return self._borrow(self._evaluate, name, keys, args, replicated)
 
     def _borrow(self, use: Callable[..., Any], *args: object) -> Any:
-        idle = self._idle[self._domain()]
         try:
-            connection = idle.pop()
+            connection = self._idle[self._domain()].pop()
         except IndexError:
             connection = self.new_connection()
         try:
             result = use(connection, *args)
         except BaseException:
             connection.disconnect()
+            # It reconnects when next used. A new one for each failure piles up as cyclic garbage.
+            self._keep(connection)
             raise
-        if len(idle) < MAX_IDLE_CONNECTIONS:
+        self._keep(connection)
+        return result
+
+    def _keep(self, connection: Any) -> None:
+        if len(idle := self._idle[self._domain()]) < MAX_IDLE_CONNECTIONS:
             idle.append(connection)
         else:
             connection.disconnect()
-        return result
 
     def _evaluate(
         self,
@@ -91,7 +103,7 @@ class Server:
         args: Sequence[Argument],
         replicated: bool,
     ) -> Any:
-        if replicated and monotonic() >= self._next_census:
+        if (replicated or self._vet) and monotonic() >= self._next_census:
             self._count_replicas(connection)
         digest, source = _SCRIPTS[name]
         try:
@@ -103,7 +115,7 @@ class Server:
         return reply
 
     def _await_replicas(self, connection: Any) -> None:
-        give_up = monotonic() + self._timeout
+        give_up = monotonic() + self._patience
         step = max(1, int(min(self._timeout / 4, 0.5) * 1000))
         while (wanted := self._replicas) and exchange(connection, "WAIT", wanted, step) < wanted:
             if monotonic() > give_up:
@@ -111,12 +123,13 @@ class Server:
             self._count_replicas(connection)
 
     def _count_replicas(self, connection: Any) -> None:
-        if self._verify_role:
-            self._verify_role(self)
         lags = re.findall(r"state=online.*lag=(\d+)", exchange(connection, "INFO", "replication"))
-        online, now = sum(int(lag) <= REPLICA_MAX_LAG for lag in lags), monotonic()
+        # In this order: a frozen primary may be replaced while it keeps the question waiting.
+        candidates = self._vet(self) if self._vet else 0
+        online = max(sum(int(lag) <= REPLICA_MAX_LAG for lag in lags), candidates)
+        now = monotonic()
         # A replica that has just left may have been promoted, which takes a moment to be known.
-        if online >= self._replicas or now > self._replicas_seen + min(self._timeout / 2, 3):
+        if online >= self._replicas or now > self._replicas_seen + min(self._patience / 2, 3):
             self._replicas, self._replicas_seen = online, now
         self._next_census = now + REPLICA_CENSUS_INTERVAL
 
@@ -125,5 +138,11 @@ class Server:
 
     def disconnect(self) -> None:
         self._next_census = 0
-        for connection in self._idle.pop(self._domain(), []):
+        idle, taken = self._idle[self._domain()], []
+        # One by one, because another thread may be taking from the same list.
+        with suppress(IndexError):
+            while True:
+                taken.append(idle.pop())
+        for connection in taken:
             connection.disconnect()
+            self._keep(connection)

@@ -1,8 +1,8 @@
 """Holds, lines and claims on Redis. `lua/prelude.lua` describes the layout."""
 
+import json
 import math
 import re
-import ssl
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle, islice
@@ -11,16 +11,22 @@ from typing import Any
 from urllib.parse import quote
 
 import redis
-from redis.exceptions import NoPermissionError, ReadOnlyError
 
 from celery_dlock.errors import AccessDenied, StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Holder, Place, Store, View
 from celery_dlock.stores.redis.address import describe
+from celery_dlock.stores.redis.replies import is_denial, may_pass
 from celery_dlock.stores.redis.server import Argument, Server
 from celery_dlock.stores.redis.topology import topology_of
 
 BATCH = 500
 FAILOVER_PAUSE = 0.05
+# With as many arguments as the server's check of permissions insists on.
+KEY_COMMANDS = (
+    *("GET", "SET v", "DEL", "EXISTS", "PTTL", "HGET f", "HGETALL", "HSET f v", "HDEL f"),
+    *("ZADD 0 m", "ZREM m", "ZRANGEBYSCORE 0 0"),
+)
+OTHER_COMMANDS = ("EVAL s 0", "EVALSHA s 0", "WAIT 0 0", "PING")
 
 
 class RedisStore(Store):
@@ -30,6 +36,8 @@ class RedisStore(Store):
         self._prefix = prefix
         self._topology = topology_of(url, options, timeout=lease / 2)
         self.address = f"{url.partition('://')[0].lower()}://{self._topology.address}"
+        # One thread renews, sweeps and repeats releases, and must not linger on a dead shard.
+        self._keeper_patience = lease / (2 if len(self._topology.buckets) == 1 else 8)
         self._sweep_order = cycle(self._topology.buckets)
         self._subscriptions: dict[str, Any] = {}
         self._pinged: set[str] = set()
@@ -64,7 +72,8 @@ class RedisStore(Store):
                 keys, owners = zip(*members[start : start + BATCH], strict=True)
                 hashes = [f"{space}lock:{key}" for key in keys]
                 try:
-                    reply = self._script("renew", space, hashes, [self._lease_ms, *owners], True)
+                    args = [self._lease_ms, *owners]
+                    reply = self._script("renew", space, hashes, args, True, self._keeper_patience)
                     held.update(zip(owners, map(bool, reply), strict=True))
                 except StoreUnavailable as error:
                     failures[server] = error
@@ -77,7 +86,7 @@ class RedisStore(Store):
         keys = [f"{space}lock:{key}"]
         args: list[Argument] = [f"h{owner}"]
         _add_claims(keys, args, space, key, claims)
-        self._script("remove", space, keys, args, replicated=bool(claims))
+        self._script("remove", space, keys, args, bool(claims), self._keeper_patience)
 
     def raise_token(self, key: str, token: int) -> None:
         """Make this server's later tokens higher than one that another server gave."""
@@ -159,13 +168,29 @@ class RedisStore(Store):
                 yield key, view
 
     def sweep(self) -> None:
-        self._script("sweep", f"{self._prefix}:{next(self._sweep_order)}", [], [BATCH])
+        space = f"{self._prefix}:{next(self._sweep_order)}"
+        self._script("sweep", space, [], [BATCH], patience=self.lease / 8)
 
     def weaknesses(self) -> list[str]:
         found = []
         for space in self._one_space_a_server():
             found += self._on(space, _weaknesses)
+            self._check_permissions(space)
         return list(dict.fromkeys(found))
+
+    def _check_permissions(self, space: str) -> None:
+        """A missing permission would otherwise show later, as an outage that never ends."""
+        commands = [
+            *([name, f"{space}lock:k", *args] for name, *args in map(str.split, KEY_COMMANDS)),
+            ["PUBLISH", self._channel("inbox"), "rank"],
+            ["SUBSCRIBE", self._channel("inbox")],
+            *map(str.split, OTHER_COMMANDS),
+        ]
+        if refused := self._script("permitted", space, [], list(map(json.dumps, commands))):
+            raise AccessDenied(
+                f"Redis at {self.address} does not let this user run {', '.join(refused)} on "
+                f"the keys and channels that start with {self._prefix + ':'!r}."
+            )
 
     def close(self) -> None:
         self._topology.forget()
@@ -177,6 +202,9 @@ class RedisStore(Store):
         return quote(f"{self._prefix}:wake:{inbox}", safe=":@{}")
 
     def _one_space_a_server(self) -> list[str]:
+        if self._topology.fails_over:
+            # No server redirects a SCAN, so a shard that was added would go unseen.
+            self._topology.forget()
         spaces = (f"{self._prefix}:{bucket}" for bucket in self._topology.buckets)
         return list({self._on(space, lambda server: server): space for space in spaces}.values())
 
@@ -187,42 +215,27 @@ class RedisStore(Store):
         keys: Sequence[str],
         args: Sequence[Argument],
         replicated: bool = False,
+        patience: float = 0,
     ) -> Any:
-        return self._on(space, Server.script, name, (f"{space}deadlines", *keys), args, replicated)
+        keys = (f"{space}deadlines", *keys)
+        return self._on(space, Server.script, name, keys, args, replicated, patience=patience)
 
-    def _on(self, space: str, use: Callable[..., Any], *args: object) -> Any:
+    def _on(self, space: str, use: Callable[..., Any], *args: object, patience: float = 0) -> Any:
         """Use the server of a bucket: again if the link was stale, or while a failover lasts."""
-        give_up, tries = monotonic() + self.lease / 2, 0
+        give_up, tries = monotonic() + (patience or self.lease / 2), 0
         while True:
             try:
                 return use(self._topology.server(space), *args)
             except (redis.RedisError, OSError) as error:
                 self._topology.forget()
                 problem = f"Redis at {self.address}: {error}"
-                if _is_denial(error):
+                if is_denial(error):
                     raise AccessDenied(problem) from None
                 tries += 1
-                again = _may_pass(error) and (tries == 1 or self._topology.fails_over)
+                again = may_pass(error) and (tries == 1 or self._topology.fails_over)
                 if not again or monotonic() >= give_up:
                     raise StoreUnavailable(problem) from None
             sleep(FAILOVER_PAUSE if tries > 1 else 0)
-
-
-def _is_denial(error: Exception) -> bool:
-    return (
-        isinstance(error, redis.AuthenticationError | NoPermissionError)
-        or isinstance(error.__context__, ssl.SSLCertVerificationError)
-        or "WRONGPASS" in str(error)
-    )
-
-
-def _may_pass(error: Exception) -> bool:
-    moving = (redis.exceptions.AskError, redis.exceptions.TryAgainError, ReadOnlyError)
-    return (
-        not isinstance(error, redis.ResponseError)
-        or isinstance(error, (*moving, redis.exceptions.ClusterDownError))
-        or re.search("non local key|UNBLOCKED|replica instances", str(error)) is not None
-    )
 
 
 def _weaknesses(server: Server) -> list[str]:

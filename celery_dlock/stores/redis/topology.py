@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Mapping
 from itertools import count
+from time import monotonic
 from typing import Any
 
 import redis
@@ -10,9 +11,12 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.redis.address import completed, connection_arguments, describe
+from celery_dlock.stores.redis.replies import is_denial
 from celery_dlock.stores.redis.server import Server
 
 DISCOVERY_TIMEOUT = 1.0
+# Sentinel pings each replica once a second.
+REPLICA_SILENCE_MS = 2500
 
 
 class Lone:
@@ -42,30 +46,38 @@ class _Discovered:
 
     fails_over = True
 
-    def __init__(self, arguments: dict[str, Any], guides: list[dict[str, Any]]) -> None:
-        self._arguments = arguments
-        self._guides = [Server(guide) for guide in guides]
+    def __init__(
+        self, arguments: dict[str, Any], guides: list[dict[str, Any]], timeout: float
+    ) -> None:
+        # Short tries leave time to find the successor of a primary that has gone silent.
+        self._arguments = completed(arguments, timeout / 4)
+        self._timeout = timeout
+        self._guides = [self._guide(guide) for guide in guides]
         self._servers: dict[tuple[str, int], Server] = {}
         self.address = ",".join(map(describe, guides))
         Server(arguments)
 
+    def _guide(self, arguments: Mapping[str, Any]) -> Server:
+        return Server(completed(arguments, min(self._timeout / 4, DISCOVERY_TIMEOUT)))
+
     def _ask(self, *command: str) -> Any:
-        problem: Exception = redis.ConnectionError(f"no node answers {' '.join(command)}")
+        problems: list[Exception] = []
         for guide in list(self._guides):
             try:
-                if answer := guide.command(*command):
+                if (answer := guide.command(*command)) is not None:
                     self._guides = [guide, *(other for other in self._guides if other is not guide)]
                     return answer
-            except redis.RedisError as error:
-                problem = error
-        raise problem
+                problems.insert(0, redis.ConnectionError(f"no node knows {command[-1]!r}"))
+            except (redis.RedisError, OSError) as error:
+                problems.append(error)
+        raise next(filter(is_denial, problems), problems[0])
 
     def _server_at(
-        self, host: str, port: int, verify_role: Callable[[Server], None] | None = None
+        self, host: str, port: int, vet: Callable[[Server], int] | None = None
     ) -> Server:
         if (host, port) not in self._servers:
             arguments = self._arguments | {"host": host, "port": port}
-            self._servers[host, port] = Server(arguments, verify_role)
+            self._servers[host, port] = Server(arguments, self._timeout, vet)
         return self._servers[host, port]
 
     def forget(self) -> None:
@@ -83,11 +95,11 @@ class Sentinel(_Discovered):
         if not self._name:
             raise ConfigurationError("Sentinel needs dlock_options = {'master_name': ...}.")
         login = arguments.pop("sentinel_kwargs", None) or {}
-        patience = min(timeout / 4, DISCOVERY_TIMEOUT)
         guides = [{**login, "host": node["host"], "port": node["port"]} for node in nodes]
-        super().__init__(arguments, [completed(guide, patience) for guide in guides])
+        super().__init__(arguments, guides, timeout)
         self.address += f"/{arguments['db']} ({self._name})"
         self._primary: Server | None = None
+        self._ask_again_at = 0.0
 
     def bucket(self, key: str) -> str:
         return ""
@@ -97,21 +109,40 @@ class Sentinel(_Discovered):
 
     def _discover(self) -> Server:
         host, port = self._ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._name)
-        primary = self._primary = self._server_at(host, int(port), self._verify_role)
+        primary = self._primary = self._server_at(host, int(port), self._vet)
         return primary
 
-    def _verify_role(self, server: Server) -> None:
-        # A replaced primary goes on taking writes until Sentinel gets round to demoting it.
+    def _vet(self, server: Server) -> int:
+        """A replaced primary goes on taking writes until Sentinel gets round to demoting it.
+
+        Sentinel counts a promoted replica as a replica until it names it as the primary, so
+        the old primary never collects this many acknowledgements.
+        """
+        if (started := monotonic()) < self._ask_again_at:
+            return 0
         try:
+            replicas = self._ask("SENTINEL", "REPLICAS", self._name)
             primary = self._discover()
-        except redis.RedisError:
-            return
+        except (redis.RedisError, OSError):
+            # Silent Sentinels may take a fifth of a caller's time, and no more.
+            self._ask_again_at = monotonic() + 4 * (monotonic() - started)
+            return 0
         if primary is not server:
             raise redis.ConnectionError("Sentinel has chosen another primary")
+        return sum(_follows(dict(zip(r[::2], r[1::2], strict=True)), server) for r in replicas)
 
     def forget(self) -> None:
         self._primary = None
         super().forget()
+
+
+def _follows(replica: Mapping[str, str], primary: Server) -> bool:
+    return (
+        f"{replica['master-host']}:{replica['master-port']}" == describe(primary.arguments)
+        and replica["master-link-status"] == "ok"
+        and "s_down" not in replica["flags"]
+        and int(replica["last-ok-ping-reply"]) < REPLICA_SILENCE_MS
+    )
 
 
 class Cluster(_Discovered):
@@ -119,8 +150,7 @@ class Cluster(_Discovered):
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         nodes = [connection_arguments(part, options, timeout) for part in url.split(";") if part]
-        self._patience = min(timeout / 4, DISCOVERY_TIMEOUT)
-        super().__init__(nodes[0], [completed(node, self._patience) for node in nodes])
+        super().__init__(nodes[0], nodes, timeout)
         self.buckets = tuple(_evenly_spread_tags(self.BUCKETS))
         self._slots: list[tuple[int, int, Server]] = []
 
@@ -142,8 +172,7 @@ class Cluster(_Discovered):
             # The nodes in the URL may all be gone one day.
             known = {(guide.arguments["host"], guide.arguments["port"]) for guide in self._guides}
             for host, port in set(places) - known:
-                guide = self._arguments | {"host": host, "port": port}
-                self._guides.append(Server(completed(guide, self._patience)))
+                self._guides.append(self._guide(self._arguments | {"host": host, "port": port}))
         self._slots = slots
         return slots
 
