@@ -20,6 +20,7 @@ Answers = dict["_Member", T]
 
 DRIFT = 0.01
 STRAGGLER_GRACE = 0.05
+ROLL_CALL_GRACE = 2.0
 SPLIT_VOTE_PAUSE = 0.01
 SPLIT_VOTE_TRIES = 5
 FRONT_RANK = "0"
@@ -36,9 +37,9 @@ class _Member:
         self._busy_since: float | None = None
 
     @property
-    def is_stalled(self) -> bool:
+    def busy_for(self) -> float:
         since = self._busy_since
-        return since is not None and monotonic() - since > STRAGGLER_GRACE
+        return 0 if since is None else monotonic() - since
 
     def submit(self, job: Callable[[], object]) -> None:
         with self._starting:
@@ -52,14 +53,15 @@ class _Member:
             # Dropping what a frozen server has kept waiting bounds the backlog.
             if (now := monotonic()) < stale_at:
                 self._busy_since = now
-                with suppress(StoreUnavailable):
+                # Whoever waits for a job is handed its error; this thread must outlive it.
+                with suppress(Exception):
                     job()
                 self._busy_since = None
         self.store.close()
 
     def close(self) -> None:
         self._jobs.put(None)
-        if self._thread.is_alive() and not self.is_stalled:
+        if self._thread.is_alive() and self.busy_for < STRAGGLER_GRACE:
             self._thread.join(1)
 
 
@@ -84,33 +86,53 @@ class RedlockStore(Store):
         self._listening: set[str] = set()
 
     def acquire(self, bid: Bid) -> int | View:
+        give_up = monotonic() + self.lease / 2
         for attempt in range(SPLIT_VOTE_TRIES):
-            answers = self._ask(
-                lambda store: store.acquire(bid._replace(claims=())),
-                lambda answers: len(_tokens(answers)) >= self._majority,
-            )
-            if len(tokens := _tokens(answers)) >= self._majority:
-                return self._confirm(bid, max(tokens))
-            for member in self._members:
-                member.submit(partial(member.store.release, bid.key, bid.owner))
-            view = self._merge([view for view in answers.values() if isinstance(view, View)])
-            if any(view):
-                break
+            answer: int | View | None = None
+            try:
+                answer = self._vote(bid, give_up)
+            finally:
+                if not isinstance(answer, int):
+                    self._undo(bid)
+            if isinstance(answer, int) or any(answer):
+                return answer
             sleep(random.uniform(0, SPLIT_VOTE_PAUSE * 2**attempt))
-        return view
+        return View([], [], {})
 
-    def _confirm(self, bid: Bid, token: int) -> int:
+    def _vote(self, bid: Bid, give_up: float) -> int | View:
+        granted: set[RedisStore] = set()
+
+        def vote(store: RedisStore) -> int | View:
+            if isinstance(answer := store.acquire(bid._replace(claims=())), int):
+                granted.add(store)
+            return answer
+
+        answers = self._ask(vote, lambda answers: len(_tokens(answers)) >= self._majority)
+        if len(tokens := _tokens(answers)) < self._majority:
+            return self._merge([view for view in answers.values() if isinstance(view, View)])
+
         def confirm(store: RedisStore) -> None:
             # The next majority shares a server with this one, so its token will be higher.
-            store.raise_token(bid.key, token)
+            store.raise_token(bid.key, max(tokens))
             if bid.claims:
                 store.write(bid.key, bid.claims)
+            if store not in granted:
+                self._spread(store, bid.key, bid.owner)
 
-        self._ask(confirm)
         self._labels[bid.owner] = bid.label
-        return token
+        self._ask(confirm)
+        if monotonic() > give_up:
+            raise StoreUnavailable(f"A majority of {self.address} took over half the lease.")
+        return max(tokens)
+
+    def _undo(self, bid: Bid) -> None:
+        self._labels.pop(bid.owner, None)
+        for member in self._members:
+            member.submit(partial(member.store.release, bid.key, bid.owner))
 
     def relabel(self, key: str, owner: str, label: str) -> None:
+        if owner in self._labels:
+            self._labels[owner] = label
         self._ask(lambda store: store.relabel(key, owner, label))
 
     def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
@@ -183,7 +205,7 @@ class RedlockStore(Store):
 
     def survey(self) -> Iterator[tuple[str, View]]:
         views = defaultdict(list)
-        for member in self._ask(RedisStore.ticket, lambda answers: False):
+        for member in self._roll_call(RedisStore.ticket):
             for key, view in member.store.survey():
                 views[key].append(view)
         merged = ((key, self._merge(seen)) for key, seen in views.items())
@@ -193,10 +215,25 @@ class RedlockStore(Store):
         self._ask(RedisStore.sweep)
 
     def weaknesses(self) -> list[str]:
-        answers = self._ask(RedisStore.weaknesses, lambda answers: False)
+        denials: list[AccessDenied] = []
+
+        def inspect(store: RedisStore) -> list[str]:
+            try:
+                return store.weaknesses()
+            except AccessDenied as denial:
+                denials.append(denial)
+                raise
+
+        answers = self._roll_call(inspect)
+        if denials:
+            # The others would hide it until the day that one of them fails.
+            raise denials[0]
         silent = [member.store.address for member in self._members if member not in answers]
         found = [weakness for answer in answers.values() for weakness in answer]
-        return found + [f"Redis at {where} is silent or refuses us." for where in silent]
+        return found + [
+            f"Redis at {where} is silent: one more failure may stop all locking."
+            for where in silent
+        ]
 
     def close(self) -> None:
         self._listening.clear()
@@ -210,23 +247,31 @@ class RedlockStore(Store):
         holders = {
             h.owner: h for v in views for h in v.holders if owners[h.owner] >= self._majority
         }
-        names = Counter(name for view in views for name in view.claims)
-        claims = {n: c for v in views for n, c in v.claims.items() if names[n] >= claim_votes}
+        # Votes go to values: a server that was away has an old value under the same name.
+        seen = [claim for view in views for claim in view.claims.values()]
+        votes = Counter(claim[:2] for claim in seen)
+        seen.sort(key=lambda claim: votes[claim[:2]])
+        claims = {claim.name: claim for claim in seen if votes[claim[:2]] >= claim_votes}
         line = max((view.line for view in views), key=len, default=[])
         return View(list(holders.values()), line, claims)
+
+    def _roll_call(self, call: Callable[[RedisStore], T]) -> Answers[T]:
+        """Off the hot path, a server that is merely slow is worth waiting for."""
+        return self._ask(call, lambda answers: False, ROLL_CALL_GRACE)
 
     def _ask(
         self,
         call: Callable[[RedisStore], T],
         settled: Callable[[Answers[T]], bool] = lambda answers: True,
+        grace: float = STRAGGLER_GRACE,
     ) -> Answers[T]:
         """Call every server. Wait for a majority, and briefly for the rest unless `settled`."""
-        replies: SimpleQueue[tuple[_Member, T | StoreUnavailable]] = SimpleQueue()
+        replies: SimpleQueue[tuple[_Member, T | Exception]] = SimpleQueue()
 
         def ask(member: _Member) -> None:
             try:
                 replies.put((member, call(member.store)))
-            except StoreUnavailable as error:
+            except Exception as error:
                 replies.put((member, error))
 
         for member in self._members:
@@ -236,9 +281,9 @@ class RedlockStore(Store):
         silent, give_up = set(self._members), monotonic() + self.lease / 2
         while len(answers) + len(silent) >= self._majority and silent:
             if len(answers) >= self._majority:
-                if settled(answers) or all(member.is_stalled for member in silent):
+                if settled(answers) or all(member.busy_for > grace for member in silent):
                     break
-                give_up = min(give_up, monotonic() + STRAGGLER_GRACE)
+                give_up = min(give_up, monotonic() + grace)
             try:
                 member, reply = replies.get(timeout=max(give_up - monotonic(), 0))
             except Empty:
@@ -246,6 +291,8 @@ class RedlockStore(Store):
             silent.remove(member)
             if isinstance(reply, StoreUnavailable):
                 errors.append(reply)
+            elif isinstance(reply, Exception):
+                raise reply
             else:
                 answers[member] = reply
         if len(answers) < self._majority:
