@@ -1,12 +1,14 @@
 """A kazoo client whose calls end in time, and whose lease is the one that the server granted."""
 
 import logging
+import socket
 import ssl
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from kazoo import exceptions
 from kazoo.client import KazooClient
@@ -40,9 +42,10 @@ class Session:
     def __init__(
         self, url: str, options: Mapping[str, Any], lease: float, on_change: Callable[[], None]
     ) -> None:
-        parts = urlsplit(url)
-        credentials, _, hosts = parts.netloc.rpartition("@")
-        self.chroot = parts.path.rstrip("/")
+        # Not urlsplit, which takes one IPv6 address at most and quotes a password in its errors.
+        location, slash, path = url.partition("://")[2].partition("/")
+        credentials, _, hosts = location.rpartition("@")
+        self.chroot = (slash + path).rstrip("/")
         self.address = f"zookeeper://{hosts}{self.chroot}"
         self.requested_lease = self.lease = lease
         self.generation = 0
@@ -53,7 +56,11 @@ class Session:
         self._started = self._ever_connected = False
         self._bad_certificate: Exception | None = None
         self._deadline = threading.local()
+        self._has_alternatives = "," in hosts
+        self._heard_at = 0.0
         try:
+            if "@" in path:
+                raise ValueError  # A / in the password: its start would pass for a port.
             self.client = KazooClient(**_client_arguments(hosts, credentials, options, lease))
         except (TypeError, ValueError, exceptions.ConfigurationError) as error:
             raise ConfigurationError(
@@ -75,6 +82,9 @@ class Session:
                     self._bad_certificate = error.__context__
                 raise
             self.lease = round(read_timeout * 1.5) / 1000
+            # kazoo gives each host its share of this to answer a handshake in.
+            self.client._session_timeout = round(self.lease * 1000)
+            self._heard_at = monotonic()
             self._ever_connected, self._bad_certificate = True, None
             self._connected.set()
             return read_timeout, connect_timeout
@@ -119,7 +129,21 @@ class Session:
 
     def wait(self, request: Any) -> Any:
         """The answer to a request that was sent within `run`."""
-        return request.get(timeout=max(self._deadline.at - monotonic(), 0.001))
+        silence, generation = self.lease / 4, self.generation
+        while not request.wait(min(max(self._deadline.at - monotonic(), 0.001), silence)):
+            if monotonic() >= self._deadline.at:
+                raise KazooTimeoutError
+            if monotonic() - self._heard_at >= silence and generation == self.generation:
+                self._move_on()
+        self._heard_at = monotonic()
+        return request.get()
+
+    def _move_on(self) -> None:
+        """Leave a silent server. kazoo notices one only by pinging, and pings only when idle."""
+        if self._has_alternatives and self._connected.is_set():
+            with suppress(OSError):
+                # An SSLSocket's own method would pull its state from under kazoo's thread.
+                socket.socket.shutdown(self.client._connection._socket, socket.SHUT_RDWR)
 
     def find(self, request: Any) -> Any:
         """As `wait`, but None if the node does not exist."""
