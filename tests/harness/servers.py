@@ -1,5 +1,6 @@
 """Throwaway servers on loopback. A missing one is an error that names its package."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import redis
 from harness.processes import Process, ask, free_port
 
 JARS = Path("/usr/share/java")
+REDIS_SERVER = os.environ.get("REDIS_SERVER", "redis-server")
 RABBITMQ = Path("/usr/lib/rabbitmq/bin")
 
 
@@ -22,7 +24,7 @@ class Redis(Process):
         self.port = port or free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.celeryconfig = {"url": self.url, "host_url": self.url}
-        command = [program("redis-server", "redis-server"), "--bind", "127.0.0.1"]
+        command = [program(REDIS_SERVER, "redis-server"), "--bind", "127.0.0.1"]
         command += ["--port", self.port, "--save", "", "--dbfilename", f"{self.port}.rdb"]
         super().__init__(f"redis-{self.port}", [*command, *options], folder)
         self.client = redis.Redis.from_url(self.url, decode_responses=True, protocol=2)
@@ -64,7 +66,7 @@ class ZooKeeper(Process):
 
 
 class RabbitMQ(Process):
-    def __init__(self, folder, config=""):
+    def __init__(self, folder, erlang_options=""):
         folder = Path(folder)
         self.port, epmd_port = free_port(), free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
@@ -72,7 +74,7 @@ class RabbitMQ(Process):
         epmd = [program("epmd", "rabbitmq-server"), "-address", "127.0.0.1", "-port", epmd_port]
         self._epmd = Process("epmd", epmd, folder)
         listener = f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
-        (folder / "rabbitmq.conf").write_text(listener + config)
+        (folder / "rabbitmq.conf").write_text(listener)
         (folder / "plugins").write_text("[].")
         env = {
             "HOME": folder,
@@ -84,7 +86,7 @@ class RabbitMQ(Process):
             "RABBITMQ_DIST_PORT": free_port(),
             "RABBITMQ_ENABLED_PLUGINS_FILE": folder / "plugins",
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none "
-            "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} " + erlang_options,
         }
         server = program("rabbitmq-server", "rabbitmq-server", RABBITMQ)
         super().__init__("rabbitmq", [server], folder, env)

@@ -1,0 +1,189 @@
+"""What keeps a hold alive, and a rival out, while a key moves from one Redis to another."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from time import monotonic
+
+import pytest
+
+from celery_dlock import StoreUnavailable
+from celery_dlock.locking.ids import new_id
+from celery_dlock.locking.keeper import Keeper
+from celery_dlock.stores import open_store
+from celery_dlock.stores.base import Bid, Claim, Place, View
+from harness.clusters import QUICK_SYNC, Cluster, SentinelGroup, online_replicas
+from harness.processes import free_port, until
+from harness.proxy import Proxy
+from harness.servers import Redis
+from harness.store_suite import hear, is_refused, take
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def connect(stack):
+    def connect(where, lease=30):
+        store = open_store(where.url, getattr(where, "options", {}), "p", lease)
+        return stack.enter_context(closing(store))
+
+    return connect
+
+
+@pytest.fixture
+def pair(folder):
+    """A primary, its replica, and the link between them."""
+    with (
+        Redis(folder, *QUICK_SYNC) as primary,
+        Proxy(primary.port) as link,
+        Redis(folder, "--replicaof", "127.0.0.1", link.port) as replica,
+    ):
+        until(lambda: online_replicas(primary))
+        yield primary, replica, link
+
+
+def waits(server):
+    return server.client.info("commandstats").get("cmdstat_wait", {}).get("calls", 0)
+
+
+@pytest.mark.parametrize("write", ["grant", "renewal", "claim"])
+def test_a_write_counts_only_once_the_replica_has_it(pair, connect, write):
+    primary, _, link = pair
+    store = connect(primary)
+    owner, _ = take(store)
+    calls = {
+        "grant": lambda: take(store, "another"),
+        "renewal": lambda: store.renew([("k", owner)]),
+        "claim": lambda: store.release("k", owner, [Claim("done", "v", 30)]),
+    }
+    before = waits(primary)
+    link.stall()
+    with ThreadPoolExecutor(1) as thread:
+        call = thread.submit(calls[write])
+        until(lambda: call.done() or waits(primary) > before + 1)
+        assert not call.done()
+        link.heal()
+        call.result()
+
+
+def test_a_lone_server_waits_for_nobody(redis_server, connect):
+    store = connect(redis_server)
+    store.renew([("k", take(store)[0])])
+    assert not waits(redis_server)
+
+
+def test_a_dead_replica_is_not_waited_for_for_ever(pair, connect):
+    primary, replica, _ = pair
+    store = connect(primary)
+    owner, _ = take(store)
+    replica.kill()
+    assert store.renew([("k", owner)]) == {owner: True}
+
+
+def test_the_check_names_what_replicas_leave_open_and_the_setting_that_narrows_it(pair, connect):
+    primary, _, _ = pair
+    store = connect(primary)
+    (weakness,) = store.weaknesses()
+    assert all(words in weakness for words in ("cut off", "lagged", "min-replicas-to-write"))
+    primary.client.config_set("min-replicas-to-write", 1)
+    (weakness,) = store.weaknesses()
+    assert "min-replicas-to-write" not in weakness
+
+
+@pytest.fixture
+def group(folder):
+    with SentinelGroup(folder, replicas=1, sentinels=1, down_after=60) as group:
+        yield group
+
+
+def test_a_primary_that_sentinel_has_replaced_is_left_though_it_still_answers(group, connect):
+    bidder, reader, listener, old = *(connect(group, 8) for _ in range(3)), group.primary
+    take(bidder, "before")
+    reader.read("k")
+    listener.listen("inbox", 0)
+    group.order_failover()
+    group.wait_for_successor(old)
+    store = connect(group)
+    owner, _ = take(store)
+    assert is_refused(bidder)
+    until(lambda: reader.read("k").holders)
+    assert old.client.role()[0] == "master"
+
+    old.kill()
+    until(lambda: listener.listen("inbox", 0.1) is None)
+    store.stand(Place("k", "1", inbox="inbox"))
+    store.release("k", owner)
+    assert hear(listener, "inbox") == "1"
+
+
+def test_nothing_is_granted_between_a_promotion_and_its_announcement(group, connect):
+    group.replicas[0].client.execute_command("REPLICAOF", "NO", "ONE")
+    until(lambda: not online_replicas(group.primary))
+    with pytest.raises(StoreUnavailable, match="replicas did not acknowledge"):
+        take(connect(group, 4))
+
+
+def test_locking_outlasts_its_sentinels(group, connect):
+    group.url = f"sentinel://127.0.0.1:{free_port()};{group.url}"
+    store = connect(group)
+    owner, _ = take(store)
+    group.sentinels[0].kill()
+    asked = group.servers[0].client.info("commandstats")["cmdstat_info"]["calls"]
+
+    def has_counted_replicas_again():
+        nonlocal asked
+        assert store.renew([("k", owner)]) == {owner: True}
+        asked += 1
+        return group.servers[0].client.info("commandstats")["cmdstat_info"]["calls"] > asked
+
+    until(has_counted_replicas_again)
+
+
+def test_a_name_that_sentinel_does_not_know_is_in_the_error(group, connect):
+    group.options = {"master_name": "misspelt"}
+    with pytest.raises(StoreUnavailable, match="no node knows 'misspelt'"):
+        connect(group, 2).ticket()
+
+
+@pytest.fixture
+def cluster(folder):
+    with Cluster(folder, node_timeout=60) as cluster:
+        yield cluster
+
+
+def name_of(cluster, key):
+    return next(name for node in cluster.members for name in node.client.keys(f"*:lock:{key}"))
+
+
+def test_keys_spread_over_the_shards_and_stay_locked_while_their_slot_moves(cluster, connect):
+    store, hasty, stale = connect(cluster), connect(cluster, 1), connect(cluster)
+    for number in range(300):
+        take(store, f"spread{number}")
+    assert all(len(node.client.keys("*:lock:*")) > 60 for node in cluster.members)
+
+    owner, token = take(store)
+    stale.read("k")
+    for _ in cluster.move_slot(name_of(cluster, "k")):
+        with suppress(StoreUnavailable):
+            assert isinstance(hasty.acquire(Bid("k", new_id())), View)
+    assert is_refused(stale)
+    assert store.renew([("k", owner)]) == {owner: True}
+    store.release("k", owner)
+    assert take(store)[1] > token
+    assert len(list(store.survey())) == 301
+
+
+def test_a_frozen_shard_does_not_cost_the_holds_on_the_others(cluster, connect, stack):
+    keeper = stack.enter_context(closing(Keeper(connect(cluster, 6))))
+    holds = [keeper.acquire(Bid(str(number), new_id())) for number in range(12)]
+    shards = {hold: cluster.owner_of(name_of(cluster, hold.key)) for hold in holds}
+    frozen = cluster.members[1]
+    frozen.kill("SIGSTOP")
+    since = monotonic()
+    spared = [hold for hold in holds if shards[hold] is not frozen]
+    until(lambda: any(h.lost for h in spared) or spared[0].deadline > since + 10)
+    assert [hold for hold in holds if not hold.lost] == spared != holds
+    frozen.kill("SIGCONT")
