@@ -4,6 +4,7 @@ tests/test_internals.py pins each of these on the oldest and the newest Celery.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -89,6 +90,20 @@ def restore(consumer: Any, requests: Iterable[Any]) -> None:
     if consumer.connection.transport.driver_type == "redis":
         for request in requests:
             consumer.task_consumer.channel.qos.restore_by_tag(request.message.delivery_tag)
+
+
+def survive_lost_redis(consumer: Any) -> None:
+    """Celery 5.7 closes a lost Redis connection twice, and dies of the second try to restore
+    unacknowledged messages. Waiters would make that the rule.
+    """
+    connection = consumer.connection
+    if connection.transport.driver_type == "redis":
+
+        def close() -> None:
+            with suppress(AttributeError):
+                connection.release()
+
+        connection.close = close
 
 
 def before_revoking(callback: Callable[[Celery, list[str]], None]) -> None:

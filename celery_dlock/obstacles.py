@@ -12,6 +12,8 @@ QUEUED = "queued"
 TICK = "tick"
 POINTER = "pointer"
 
+IN_LINE = "others are in line for it"
+
 
 def kind_of(claim_name: str) -> str:
     return claim_name.partition("-")[0]
@@ -25,7 +27,7 @@ def describe(view: View) -> str:
         if kind_of(name) == CLOSED:
             return f"closed for another {ttl:.1f} s by the run of {task_id}"
     if not view.holders:
-        return "others are in line for it"
+        return IN_LINE
     label = read_label(view.holders[0].label)
     others = f" and {len(view.holders) - 1} more" if len(view.holders) > 1 else ""
     who = f"{label.task}[{label.id}]" if label.task else "a Lock"

@@ -71,7 +71,7 @@ def _send_unique(
         return plainly()
     try:
         key = task.lock_options.keys.key(args, kwargs)
-        call = _call_digest(task, args, kwargs, options, ignored)
+        call = _call_digest(task, key, args, kwargs, options, ignored)
         is_successor = (keeper, key) in held_here()
         if not is_successor and (original := _original(store, task.lock_options, key, call, due)):
             result = task.AsyncResult(original)
@@ -105,13 +105,15 @@ def _send_unique(
             store.write(key, claims, provided=sending)
 
 
-def _call_digest(task: Task, args: Any, kwargs: Any, options: dict[str, Any], ignored: bool) -> str:
+def _call_digest(
+    task: Task, key: str, args: Any, kwargs: Any, options: dict[str, Any], ignored: bool
+) -> str:
     wishes = {name: getattr(task, name, None) for name in _ROUTING} | options
     wishes = {name: value for name, value in wishes.items() if value is not None}
     route = task.app.amqp.router.route(wishes, task.name, args, kwargs, task)
     where = [getattr(part, "name", part) for part in map(route.get, _ROUTING)]
     return digest(
-        f"{task.name} {where} {ignored} {task.lock_options.keys.fingerprint(args, kwargs)}"
+        f"{task.name} {where} {ignored} {task.lock_options.keys.fingerprint(key, args, kwargs)}"
     )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
@@ -9,6 +10,7 @@ from celery_dlock import internals
 from celery_dlock.headers import publish_with, read_header
 from celery_dlock.locking.line import Waiter, rank_like
 from celery_dlock.options import Options
+from celery_dlock.worker.trace import ORDERS, Orders
 
 # A pooled connection may be stale, but the consumer must not wait for a broker that is down.
 _ONCE_MORE: dict[str, Any] = {
@@ -46,11 +48,25 @@ class Call:
             return math.inf
         return timeout - self.waited
 
+    def joins_line_first(self) -> bool:
+        """Whether its order of arrival counts, so that its key is needed here."""
+        if self.options.policy == "wait" or self.rank:
+            # A call that has no key goes to the pool, to fail there with its errbacks.
+            with suppress(Exception):
+                self.key = self.options.keys.key(self.request.args, self.request.kwargs)
+                return True
+        return False
+
+    def give_orders(self, launch: int, pipe: str, out_of_time: bool) -> None:
+        first = self.is_first_try
+        known = (self.key, self.rank, 0 if first else self.waited, monotonic(), first)
+        self.request.request_dict[ORDERS] = tuple(Orders(launch, pipe, *known, out_of_time))
+
     def back_off(self) -> float:
         options = self.options
         longest = max(options.retry_delay_max, options.retry_delay)
         ceiling = min(options.retry_delay * 2 ** min(self.header.tries, 40), longest)
-        return min(random.uniform(ceiling / 2, ceiling), self.time_left)
+        return random.uniform(ceiling / 2, ceiling)
 
     def send_round(self, delay: float = 0) -> None:
         """Publish the same attempt again, and only then let go of this message."""

@@ -1,4 +1,4 @@
-"""In the main process: sends locked tasks to the pool, and keeps those that must wait.
+"""In the main process: sends locked tasks to the pool, and acts on the verdicts that come back.
 
 A waiting message stays unacknowledged, so the broker remains its only home. Nothing here calls
 the store on the consumer's thread.
@@ -19,62 +19,63 @@ from celery_dlock import internals
 from celery_dlock.attempt import Action, Verdict
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.locking.events import emit, logger
-from celery_dlock.locking.line import Waiter
+from celery_dlock.obstacles import IN_LINE
 from celery_dlock.runtime import runtime_of
 from celery_dlock.task import LockedTask
 from celery_dlock.worker.call import Call
 from celery_dlock.worker.launch import Launch
 from celery_dlock.worker.loop import Loop
-from celery_dlock.worker.prefetch import Prefetch
-from celery_dlock.worker.trace import ORDERS, Orders
+from celery_dlock.worker.parking import Parking
+from celery_dlock.worker.prefetch import Prefetch, prefetch_of
 
 REVIEW_EVERY = 0.25
 FOLLOWER_LOOKS_EVERY = 1.0
 
 
 class Gate:
+    """All its state is guarded by the loop's lock."""
+
     def __init__(self, consumer: Any, folder: Path) -> None:
         self._consumer = consumer
         self._to_pool: Callable[[Any], None] = consumer.on_task_request
         self._settings, self._keeper = runtime_of(consumer.app)
         self._loop = Loop(consumer, folder, self._on_start)
-        self._prefetch: Prefetch | None = None
+        self._parking = self._new_parking(Prefetch(consumer, 0))
         self._numbers = count(1)
         self._launches: dict[int, tuple[Call, Launch]] = {}
-        self._parked: dict[Call, None] = {}
-        self._in_line: dict[str, dict[Waiter, Call]] = {}
-        self._behind_scout: dict[str, tuple[Call, list[Call]]] = {}
-        """The first waiting call for a key tries its luck; later ones must not overtake it."""
         self._put_off: list[Call] = []
-        self._orphans: list[Call] = []
+        """Parked until the store is back."""
+        self._orphans: dict[Call, None] = {}
+        """Received on a connection that is gone."""
         self._former_ranks: dict[str, str] = {}
-        self._connected_at = 0.0
         self._next_start: dict[str, float] = {}
-        self._is_probing = self._broker_is_down = False
+        self._connected_at: float | None = None
+        self._is_probing = self._broker_refuses = False
         self._closed = threading.Event()
         self.errands = ThreadPoolExecutor(1, "dlock-errands")
         threading.Thread(target=self._tick, name="dlock-gate", daemon=True).start()
 
+    def _new_parking(self, prefetch: Prefetch) -> Parking:
+        return Parking(self._keeper.line, prefetch, partial(self._loop.call, self._on_turn))
+
     def connect(self) -> None:
         with self._loop.lock:
-            self._prefetch = Prefetch(self._consumer, self._settings.max_waiting)
-            self._connected_at = monotonic()
+            reopen_soon = partial(self._loop.call, lambda: self._parking.make_room())
+            prefetch = prefetch_of(self._consumer, self._settings.max_waiting, reopen_soon)
+            self._parking, self._connected_at = self._new_parking(prefetch), monotonic()
             self._loop.attach()
 
     def disconnect(self) -> None:
         """The broker takes back what we have not acknowledged, so forget it."""
         with self._loop.lock:
             self._loop.read_starts()
-            self._prefetch = None
-            launched = [call for call, _ in self._launches.values() if not call.is_first_try]
-            for call in {*self._parked, *launched}:
-                self._leave_line(call)
-                internals.unreserve(call.request, forget=True)
-                self._orphans.append(call)
-            self._former_ranks = {call.request.id: call.rank for call in self._orphans}
-            self._parked.clear()
-            self._behind_scout.clear()
+            self._connected_at = None
             self._put_off.clear()
+            self._orphans |= dict.fromkeys(self._parking.close())
+            self._parking = self._new_parking(Prefetch(self._consumer, 0))
+            for call in self._orphans:
+                internals.unreserve(call.request, forget=True)
+            self._former_ranks = {call.request.id: call.rank for call in self._orphans}
 
     def close(self) -> None:
         self._closed.set()
@@ -86,53 +87,27 @@ class Gate:
         if isinstance(request.task, LockedTask):
             with self._loop.lock:
                 call = Call(request, self._former_ranks.pop(request.id, ""))
-                if not self._route(call):
+                if self._must_wait(call):
+                    self._parking.add(call)
                     return
                 self._prepare_launch(call)
         self._to_pool(request)
 
-    def _route(self, call: Call) -> bool:
-        """True if the call is to go to the pool now; otherwise it is parked."""
+    def _must_wait(self, call: Call) -> bool:
         if self._put_off:
-            self._park(call)
             self._put_off.append(call)
+            return True
+        if not call.joins_line_first() or not self._parking.queue_up(call):
             return False
-        if call.options.policy != "wait" and not call.rank:
-            return True
-        try:
-            call.key = call.options.keys.key(call.request.args, call.request.kwargs)
-        except Exception:
-            return True  # To fail there, with its errbacks.
-        if call.key in self._behind_scout:
-            self._behind_scout[call.key][1].append(call)
-        elif call.key in self._in_line or call.rank:
-            self._join_line(call)
-        else:
-            self._behind_scout[call.key] = (call, [])
-            return True
         if call.is_first_try:
-            request = call.request
-            emit(
-                "contended", call.key, request.type, request.id, reason="others are in line for it"
-            )
-        self._park(call)
-        return False
+            emit("contended", call.key, call.request.type, call.request.id, reason=IN_LINE)
+        return True
 
     def _prepare_launch(self, call: Call, out_of_time: bool = False) -> Launch:
-        self._unpark(call)
+        self._parking.remove(call)
         internals.reserve(call.request)
-        number, waited = next(self._numbers), 0 if call.is_first_try else call.waited
-        orders = Orders(
-            number,
-            self._loop.pipe,
-            call.key,
-            call.rank,
-            waited,
-            monotonic(),
-            call.is_first_try,
-            out_of_time,
-        )
-        call.request.request_dict[ORDERS] = tuple(orders)
+        number = next(self._numbers)
+        call.give_orders(number, self._loop.pipe, out_of_time)
         launch = Launch(call.request, self._loop, partial(self._on_end, number))
         self._launches[number] = (call, launch)
         return launch
@@ -150,129 +125,78 @@ class Gate:
         if not (entry := self._launches.pop(number, None)):
             return
         call = entry[0]
-        if verdict is None or verdict.action is not Action.PUT_OFF:
-            self._keeper.report_recovery()
-        if verdict is None and not call.key:
-            return
-        if verdict is None:
-            self._leave_line(call)
-            self._release_followers(call)
-        else:
+        if verdict:
             self._loop.call(self._follow, call, verdict)
+            return
+        self._keeper.report_recovery()
+        self._parking.leave_line(call)
+        self._parking.report(call)
 
     def _follow(self, call: Call, verdict: Verdict) -> None:
-        """Do what the verdict says."""
         request, action = call.request, verdict.action
-        internals.unreserve(request, forget=action in (Action.SKIP, Action.DROP))
         call.key = verdict.key or call.key
         if action in (Action.SKIP, Action.DROP):
-            self._leave_line(call)
+            self._forget(call)
             request.acknowledge()
             if action is Action.SKIP:
                 request.send_event("task-revoked", terminated=False, signum=None, expired=False)
-        elif not self._prefetch or call.arrived < self._connected_at:
-            self._orphans.append(call)
+        elif self._connected_at is None or call.arrived < self._connected_at:
+            self._forget(call)
+            self._orphans[call] = None
         else:
-            self._park(call)
+            self._parking.add(call)
             self._resume(call, verdict)
-        self._release_followers(call)
+        self._parking.report(call)
 
     def _resume(self, call: Call, verdict: Verdict) -> None:
         if verdict.action is Action.PUT_OFF:
-            self._leave_line(call)
+            self._parking.leave_line(call)
             self._keeper.report_outage(verdict.reason)
             self._put_off.append(call)
         elif call.time_left <= 0 and verdict.action is not Action.FOLLOW:
             self._time_out(call)
         elif verdict.action is Action.RETRY:
-            self._send_round(call, max(call.back_off(), min(verdict.closed_for, call.time_left)))
+            self._send_round(call, min(max(call.back_off(), verdict.closed_for), call.time_left))
         elif verdict.closed_for:
-            self._leave_line(call)
+            # In the line, it would keep out those to whom the key is not closed.
+            self._parking.leave_line(call)
             call.not_before = monotonic() + verdict.closed_for
         else:
             if call.time_left <= 0:
                 call.next_look = monotonic() + FOLLOWER_LOOKS_EVERY
-            self._join_line(call)
-
-    def _release_followers(self, call: Call) -> None:
-        if self._behind_scout.get(call.key, (None,))[0] is call:
-            for follower in self._behind_scout.pop(call.key)[1]:
-                if follower in self._parked:
-                    self._join_line(follower)
-
-    def _park(self, call: Call) -> None:
-        call.is_first_try = False
-        internals.unreserve(call.request, forget=False)
-        self._parked[call] = None
-        if self._prefetch:
-            self._prefetch.add(call)
-            self._prefetch.resize(len(self._parked))
-            if self._prefetch.is_static:
-                self._loop.call(self._reopen)
-
-    def _reopen(self) -> None:
-        if self._prefetch:
-            self._prefetch.reopen(len(self._parked))
-
-    def _unpark(self, call: Call) -> None:
-        if call in self._parked and self._prefetch:
-            del self._parked[call]
-            self._prefetch.discard(call)
-            self._prefetch.resize(len(self._parked))
-
-    def _join_line(self, call: Call) -> None:
-        if not call.waiter:
-            on_turn = partial(self._loop.call, self._on_turn, call)
-            request, limit = call.request, call.options.limit
-            call.waiter = Waiter(
-                call.key, limit, on_turn, request.type, request.id, call.rank, True
-            )
-            self._in_line.setdefault(call.key, {})[call.waiter] = call
-        self._keeper.line.join(call.waiter)
-
-    def _leave_line(self, call: Call) -> None:
-        if waiter := call.waiter:
-            call.waiter = None
-            self._keeper.line.leave(waiter)
-            call.rank = waiter.rank
-            del self._in_line[waiter.key][waiter]
-            if not self._in_line[waiter.key]:
-                del self._in_line[waiter.key]
+            self._parking.join_line(call)
 
     def _on_turn(self, call: Call) -> None:
-        if call not in self._parked or not call.waiter:
+        if call not in self._parking or not call.waiter:
             return
         call.rank = call.waiter.rank
         # Waiters that piled up have passed the rate limit long ago, and must not burst out.
-        bucket, now = self._consumer.task_buckets[call.request.type], monotonic()
-        if bucket and not self._consumer.disable_rate_limits:
-            if (pause := self._next_start.get(call.request.type, 0) - now) > 0:
+        name, now = call.request.type, monotonic()
+        if (bucket := self._consumer.task_buckets[name]) and not self._consumer.disable_rate_limits:
+            if (pause := self._next_start.get(name, 0) - now) > 0:
                 self._consumer.timer.call_after(pause, self._loop.call, (self._on_turn, call))
                 return
-            self._next_start[call.request.type] = now + 1 / bucket.fill_rate
+            self._next_start[name] = now + 1 / bucket.fill_rate
         self._launch(call)
 
     def _send_round(self, call: Call, delay: float = 0) -> None:
-        self._leave_line(call)
+        self._parking.leave_line(call)
         try:
-            call.send_round(delay)
+            call.send_round(max(delay, 0))
         except Exception as error:
-            logger.warning(
-                "%s waits here: the broker did not take it back. %r", call.request.id, error
-            )
-            call.not_before = monotonic() + delay
-            self._broker_is_down = True
+            logger.warning("%s waits here: the broker did not take it. %r", call.request.id, error)
+            call.not_before, self._broker_refuses = monotonic() + delay, True
         else:
             self._forget(call)
 
     def _forget(self, call: Call) -> None:
-        self._leave_line(call)
-        self._unpark(call)
+        self._parking.leave_line(call)
+        self._parking.remove(call)
         internals.unreserve(call.request, forget=True)
 
     def _time_out(self, call: Call) -> None:
         """Fail the call in a thread of our own, since every slot may be taken."""
-        self._leave_line(call)
+        self._parking.leave_line(call)
         launch = self._prepare_launch(call, out_of_time=True)
 
         def fail() -> None:
@@ -283,23 +207,27 @@ class Gate:
 
     def _tick(self) -> None:
         while not self._closed.wait(REVIEW_EVERY):
-            if self._prefetch and (self._parked or self._launches or self._orphans):
+            if self._connected_at and (self._parking or self._launches or self._orphans):
                 self._loop.call(self._review)
 
     def _review(self) -> None:
-        if not self._prefetch:
+        """All that happens to a call because time has passed, or because it was revoked."""
+        if self._connected_at is None:
             return
         self._restore_orphans()
+        now, self._broker_refuses = monotonic(), False
         for number, (call, _) in list(self._launches.items()):
-            # A request that is revoked in the pool's queue calls nobody back.
-            if call.request.acknowledged:
+            # A request that was revoked in the pool's queue, or flushed from it, calls nobody back.
+            was_flushed = call.arrived < min(
+                self._connected_at, now - self._settings.record_lifetime
+            )
+            if call.request.acknowledged or was_flushed:
                 self._on_end(number, None)
-        now, self._broker_is_down = monotonic(), False
-        for call in list(self._parked):
-            if call in self._parked:
-                self._review_parked(call, now)
-        self._shed_excess()
-        self._reopen()
+        for call in self._parking:
+            self._review_parked(call, now)
+        while len(self._parking) > self._settings.max_waiting and not self._broker_refuses:
+            self._send_round(self._parking.most_junior())
+        self._parking.make_room()
         if self._put_off and not self._is_probing:
             self._is_probing = True
             self.errands.submit(self._probe)
@@ -311,16 +239,9 @@ class Gate:
             self._time_out(call)
         elif call.not_before and now >= call.not_before:
             call.not_before = 0
-            self._join_line(call)
-        elif now - call.arrived > self._settings.requeue_after and not self._broker_is_down:
+            self._parking.join_line(call)
+        elif now - call.arrived > self._settings.requeue_after and not self._broker_refuses:
             self._send_round(call)
-
-    def _shed_excess(self) -> None:
-        for _ in range(len(self._parked) - self._settings.max_waiting):
-            newest = next(reversed(self._parked))
-            last = self._keeper.line.last(newest.key)
-            call = self._in_line.get(newest.key, {}).get(last) if last else None
-            self._send_round(call or newest)
 
     def _probe(self) -> None:
         with suppress(StoreUnavailable):
@@ -331,14 +252,11 @@ class Gate:
     def _readmit(self) -> None:
         calls, self._put_off = self._put_off, []
         for call in sorted(calls, key=lambda call: call.arrived):
-            if call in self._parked and self._route(call):
+            if call in self._parking and not self._must_wait(call):
                 self._launch(call)
 
     def _restore_orphans(self) -> None:
-        latest_first = sorted(set(self._orphans), key=lambda call: -call.arrived)
+        latest_first = sorted(self._orphans, key=lambda call: -call.arrived)
         requests = [call.request for call in latest_first if not call.request.acknowledged]
         internals.restore(self._consumer, requests)
         self._orphans.clear()
-        for number, (call, _) in list(self._launches.items()):
-            if monotonic() - self._settings.visibility_timeout > call.arrived < self._connected_at:
-                del self._launches[number]

@@ -1,5 +1,6 @@
 """Keeps other messages flowing while waiting ones stay unacknowledged."""
 
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -10,37 +11,47 @@ QUIET_AFTER = 0.2
 
 
 class Prefetch:
-    """Lives as long as one connection to the broker."""
+    """Widens the consumer's window by a message for each that waits, up to `most`."""
 
     def __init__(self, consumer: Any, most: int) -> None:
         self._consumer = consumer
         self._most = most
-        self.is_static = internals.has_static_prefetch(consumer)
         self._extra = 0
+
+    def add(self, call: Call, waiting: int) -> None:
+        qos, before = self._consumer.qos, self._consumer.qos.value
+        if (more := min(waiting, self._most) - self._extra) > 0:
+            # `worker_eta_task_limit` may cap the increase, so count what it really was.
+            self._extra += max(qos.increment_eventually(more) - before, 0)
+
+    def discard(self, call: Call, waiting: int) -> None:
+        if self._extra > waiting:
+            self._consumer.qos.decrement_eventually(self._extra - waiting)
+            self._extra = waiting
+
+    def reopen(self, waiting: int) -> None:
+        """Only a static window needs this."""
+
+
+class StaticPrefetch(Prefetch):
+    """A quorum queue's window cannot grow, but a new consumer on the channel gets a new one."""
+
+    def __init__(self, consumer: Any, most: int, reopen_soon: Callable[[], None]) -> None:
+        super().__init__(consumer, most)
+        self._reopen_soon = reopen_soon
         self._in_window: set[Call] = set()
         self._opened_at = self._last_arrival = 0.0
 
-    def resize(self, waiting: int) -> None:
-        if not self.is_static:
-            qos, before = self._consumer.qos, self._consumer.qos.value
-            change = min(waiting, self._most) - self._extra
-            # `worker_eta_task_limit` may cap the increase, so count what it really was.
-            if change > 0:
-                self._extra += max(qos.increment_eventually(change) - before, 0)
-            elif change < 0:
-                qos.decrement_eventually(-change)
-                self._extra += change
-
-    def add(self, call: Call) -> None:
-        if self.is_static and call.arrived > self._opened_at:
+    def add(self, call: Call, waiting: int) -> None:
+        if call.arrived > self._opened_at:
             self._in_window.add(call)
             self._last_arrival = call.arrived
+            self._reopen_soon()
 
-    def discard(self, call: Call) -> None:
+    def discard(self, call: Call, waiting: int) -> None:
         self._in_window.discard(call)
 
     def reopen(self, waiting: int) -> None:
-        """A static window cannot grow, but a new consumer on the same channel gets a new one."""
         consumer, taken = self._consumer, len(self._in_window)
         if not taken or not (size := consumer.qos.value) or waiting > self._most:
             return
@@ -51,3 +62,9 @@ class Prefetch:
             consumer.task_consumer.cancel()
             self._opened_at = monotonic()
             consumer.task_consumer.consume()
+
+
+def prefetch_of(consumer: Any, most: int, reopen_soon: Callable[[], None]) -> Prefetch:
+    if internals.has_static_prefetch(consumer):
+        return StaticPrefetch(consumer, most, reopen_soon)
+    return Prefetch(consumer, most)

@@ -86,6 +86,7 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
     def start(self, consumer: Any) -> None:
+        internals.survive_lost_redis(consumer)
         _gates[consumer.app].connect()
 
     def stop(self, consumer: Any) -> None:

@@ -5,7 +5,7 @@ A node holds "<lifetime in ms> <value>", and its lifetime runs from its mtime.
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 from urllib.parse import quote, unquote
@@ -91,25 +91,14 @@ class Claims:
             raise Conflict from None
         self.written += len(latest)
 
-    def buckets(self) -> list[str]:
-        names = self._session.find(self._session.client.get_children_async(self.folder))
-        return [f"{self.folder}/{name}" for name in names or ()]
-
-    def paths(self, bucket: str) -> list[str]:
-        names = self._session.find(self._session.client.get_children_async(bucket))
-        return [f"{bucket}/{name}" for name in names or ()]
-
     def inspect(self, paths: Sequence[str]) -> list[tuple[str, Claim]]:
         """The live claims among these nodes, with their keys. Lapsed ones are removed."""
-        return list(self._inspect(paths))
-
-    def _inspect(self, paths: Sequence[str]) -> Iterator[tuple[str, Claim]]:
-        session, removals = self._session, []
+        session, live, removals = self._session, [], []
         for path, request in [(path, session.client.get_async(path)) for path in paths]:
             name, _, key = text_of(path.rpartition("/")[2]).partition(":")
             node = session.find(request)
             if claim := self._live(name, node):
-                yield key, claim
+                live.append((key, claim))
             elif node:
                 removals.append(session.client.delete_async(path, node[1].version))
         for removal in removals:
@@ -117,3 +106,4 @@ class Claims:
                 session.find(removal)
             except exceptions.BadVersionError:
                 continue
+        return live

@@ -4,7 +4,6 @@
 A waiter watches the place before its own, and only the first watches the holders.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,15 +13,13 @@ from typing import Any, TypeVar
 
 from kazoo import exceptions
 
-from celery_dlock.stores.base import Bid, Claim, Holder, Place, Store, View, admits
+from celery_dlock.stores.base import Bid, Claim, Place, Store, View, admits
 from celery_dlock.stores.inboxes import Inboxes
-from celery_dlock.stores.zookeeper.claims import Claims, node_name, text_of
 from celery_dlock.stores.zookeeper.session import Conflict, Session
+from celery_dlock.stores.zookeeper.tree import HOLD, WAIT, Tree
 
 T = TypeVar("T")
 
-HOLD, WAIT = "hold-", "wait-"
-BATCH = 100
 SWEEP_NODES = 100
 
 
@@ -46,9 +43,8 @@ class ZooKeeperStore(Store):
         self._inboxes: Inboxes[str] = Inboxes()
         self._session = session = Session(url, options, lease, self._inboxes.unsettle)
         self._client = session.client
-        self._root = f"{session.chroot}/{node_name(prefix)}"
-        self._locks = f"{self._root}/locks"
-        self._claims = Claims(session, self._root)
+        self._tree = Tree(session, prefix)
+        self._claims, self._folder = self._tree.claims, self._tree.folder
         self._nodes: dict[str, _Node] = {}
         self._prepared_in = -1
         self._sweeping: Iterator[int] = iter(())
@@ -69,11 +65,11 @@ class ZooKeeperStore(Store):
                 token = self._created(self._create(bid, path, folder_exists=False))
                 node.alone = True
         if token is None:
-            children, claims = self._look(bid.key, bid.barriers)
+            children, claims = self._tree.look(bid.key, bid.barriers)
             creation = None
             if HOLD + bid.owner not in (children or ()):
                 if claims or not _admits(bid.limit, bid.rank, children or ()):
-                    view = self._view(folder, children, claims)
+                    view = self._tree.view(folder, children, claims)
                     if not claims and len(view.holders) < len(_named(HOLD, children)):
                         raise Conflict
                     del self._nodes[path]
@@ -103,7 +99,7 @@ class ZooKeeperStore(Store):
         except exceptions.NodeExistsError:
             raise Conflict from None
         except exceptions.NoNodeError:
-            self._session.ensure(self._locks)
+            self._session.ensure(self._tree.locks)
             raise Conflict from None
         self._claims.set_clock(stat)
         return int(stat.czxid)
@@ -111,11 +107,11 @@ class ZooKeeperStore(Store):
     def _verify(self, bid: Bid, path: str, creation: Any) -> int:
         """Look again after creating a hold: a rival or a claim may have got in between."""
         folder, session = self._folder(bid.key), self._session
-        children, claims = self._look(bid.key, bid.barriers)
+        children, claims = self._tree.look(bid.key, bid.barriers)
         token = self._created(creation) if creation else None
         holds = _named(HOLD, children)
         if token is None or len(holds) > bid.limit:
-            holders = self._view(folder, children, {}).holders
+            holders = self._tree.view(folder, children, {}).holders
             senior = sorted(holders, key=lambda holder: holder.token)[: bid.limit]
             token = next((holder.token for holder in senior if holder.owner == bid.owner), None)
         # A repeated bid may meet the claims that its own grant wrote.
@@ -137,7 +133,7 @@ class ZooKeeperStore(Store):
 
     def _renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
         # A follower answers reads even while it is cut off; a sync has to reach the leader.
-        self._session.wait(self._client.sync_async(self._root))
+        self._session.wait(self._client.sync_async(self._tree.root))
         generation, held, requests = self._session.generation, {}, []
         for key, owner in holds:
             path = f"{self._folder(key)}/{HOLD}{owner}"
@@ -184,8 +180,8 @@ class ZooKeeperStore(Store):
         return self._run(self._touch)
 
     def _touch(self) -> int:
-        if not (stat := self._session.find(self._client.set_async(self._locks, b""))):
-            self._session.ensure(self._locks)
+        if not (stat := self._session.find(self._client.set_async(self._tree.locks, b""))):
+            self._session.ensure(self._tree.locks)
             raise Conflict
         self._claims.set_clock(stat)
         return int(stat.mzxid)
@@ -248,26 +244,14 @@ class ZooKeeperStore(Store):
         self._run(self._claims.write, key, claims, provided)
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
-        return self._run(lambda: self._view(self._folder(key), *self._look(key, names)))
+        return self._run(lambda: self._tree.view(self._folder(key), *self._tree.look(key, names)))
 
     def survey(self) -> Iterator[tuple[str, View]]:
-        claims: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
-        for batch in self._inspect_claims():
-            for key, claim in batch:
-                claims[key][claim.name] = claim
-        for folders in _batches(self._run(self._folders)):
-            for folder, view in self._run(self._views, folders):
-                key = text_of(folder.rpartition("/")[2])
-                if any(view := view._replace(claims=claims.pop(key, {}))):
-                    yield key, view
-        yield from ((key, View([], [], found)) for key, found in claims.items())
-
-    def _views(self, folders: Sequence[str]) -> list[tuple[str, View]]:
-        listings = [(folder, self._client.get_children_async(folder)) for folder in folders]
-        requests = [(f, self._request_nodes(f, self._session.find(r))) for f, r in listings]
-        return [(folder, self._collect_nodes(nodes, {})) for folder, nodes in requests]
+        self._prepare()
+        return self._tree.survey()
 
     def sweep(self) -> None:
+        self._prepare()
         # The session outlives those whom it serves, so their nodes need a lease of their own.
         for path, node in list(self._nodes.items()):
             if monotonic() - node.renewed > self.lease:
@@ -277,28 +261,7 @@ class ZooKeeperStore(Store):
         for nodes in self._sweeping:
             if (budget := budget - nodes) <= 0:
                 return
-        self._sweeping = self._sweep_round()
-
-    def _sweep_round(self) -> Iterator[int]:
-        """Yields how many nodes each step has read in vain."""
-        in_use = {path.rpartition("/")[0] for path in list(self._nodes)}
-        for folders in _batches([f for f in self._run(self._folders) if f not in in_use]):
-            self._run(self._remove_empty, folders)
-            yield len(folders)
-        for live in self._inspect_claims(tidy=True):
-            yield 1 + len(live)
-
-    def _remove_empty(self, folders: Sequence[str]) -> None:
-        for folder, request in [(f, self._client.exists_async(f)) for f in folders]:
-            if (stat := self._session.wait(request)) and not stat.numChildren:
-                self._session.remove_if_empty(folder)
-
-    def _inspect_claims(self, tidy: bool = False) -> Iterator[list[tuple[str, Claim]]]:
-        for bucket in self._run(self._claims.buckets):
-            for paths in _batches(self._run(self._claims.paths, bucket)):
-                yield self._run(self._claims.inspect, paths)
-            if tidy:
-                self._run(self._remove_empty, [bucket])
+        self._sweeping = self._tree.tidy({path.rpartition("/")[0] for path in list(self._nodes)})
 
     def weaknesses(self) -> list[str]:
         self.ticket()
@@ -315,43 +278,14 @@ class ZooKeeperStore(Store):
         self._inboxes.unsettle()
 
     def _run(self, operation: Callable[..., T], *args: object) -> T:
+        self._prepare()
+        return self._session.run(operation, *args)
+
+    def _prepare(self) -> None:
+        """Once for each connection: make our folders, and learn the server's time and the lease."""
         if self._prepared_in != (generation := self._session.generation):
             self._session.run(self._touch)
             self._prepared_in, self.lease = generation, self._session.lease
-        return self._session.run(operation, *args)
-
-    def _folder(self, key: str) -> str:
-        return f"{self._locks}/{node_name(key)}"
-
-    def _folders(self) -> list[str]:
-        names = self._session.find(self._client.get_children_async(self._locks))
-        return [f"{self._locks}/{name}" for name in names or ()]
-
-    def _look(self, key: str, names: Sequence[str]) -> tuple[list[str] | None, dict[str, Claim]]:
-        # In this order: a holder writes its claims before it leaves.
-        self._client.sync_async(self._root)
-        listing = self._client.get_children_async(self._folder(key))
-        claims = self._claims.request(key, names)
-        return self._session.find(listing), self._claims.collect(claims)
-
-    def _view(self, folder: str, children: list[str] | None, claims: dict[str, Claim]) -> View:
-        return self._collect_nodes(self._request_nodes(folder, children), claims)
-
-    def _request_nodes(self, folder: str, children: list[str] | None) -> dict[str, Any]:
-        return {name: self._client.get_async(f"{folder}/{name}") for name in sorted(children or ())}
-
-    def _collect_nodes(self, requests: dict[str, Any], claims: dict[str, Claim]) -> View:
-        view = View([], [], claims)
-        for name, request in requests.items():
-            if not (node := self._session.find(request)):
-                continue
-            label, stat = node[0].decode(), node[1]
-            if name.startswith(HOLD):
-                age = max(self._claims.now() - stat.ctime / 1000, 0)
-                view.holders.append(Holder(name.removeprefix(HOLD), label, stat.czxid, age, None))
-            else:
-                view.line.append(label)
-        return view
 
 
 def _unwatch(node: _Node, event: object) -> None:
@@ -365,7 +299,3 @@ def _named(kind: str, children: Sequence[str] | None) -> list[str]:
 def _admits(limit: int, rank: str, children: Sequence[str]) -> bool:
     ranks = [name.removeprefix(WAIT) for name in _named(WAIT, children)]
     return admits(limit, rank, len(_named(HOLD, children)), ranks)
-
-
-def _batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))

@@ -1,0 +1,84 @@
+"""The two forms of `lock_key`. Their own errors may quote an argument, so those are not shown."""
+
+import inspect
+import re
+from collections.abc import Callable
+from datetime import date, time
+from decimal import Decimal
+from inspect import Parameter
+from string import Formatter
+from typing import Any
+from uuid import UUID
+
+from celery_dlock.canonical import as_received, canonical
+from celery_dlock.errors import ConfigurationError
+from celery_dlock.signature import VARIADIC, Arguments, Signature
+
+Derive = Callable[[Arguments], object]
+
+
+class _StableFormatter(Formatter):
+    """Formats a value as the worker will receive it, and never as an address in memory."""
+
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        if type(value) not in (str, int) and not isinstance(value, date | time | Decimal | UUID):
+            text = canonical(value)
+            value = text if text[0] in "[{" else as_received(value)
+        return super().convert_field(value, conversion)
+
+
+def from_template(task: str, signature: Signature, template: str) -> Derive:
+    formatter = _StableFormatter()
+    try:
+        fields = [field for _, field, _, _ in formatter.parse(template) if field is not None]
+    except ValueError as error:
+        raise ConfigurationError(f"lock_key is not a format string: {error}.") from None
+    roots = [re.split(r"[.\[]", field)[0] for field in fields]
+    by_position = [root for root in roots if not root or root.isdecimal()]
+    signature.require("lock_key", [root for root in roots if root not in by_position])
+    last = max([by_position.count("") - 1, *(int(root or 0) for root in by_position)])
+    if last >= len(signature.positional) and not signature.var_positional:
+        raise ConfigurationError("lock_key names more positional arguments than the task has.")
+
+    def derive(arguments: Arguments) -> str:
+        values = signature.with_defaults(arguments)
+        if (name := signature.var_keyword) and name in roots:
+            values[name] = {n: v for n, v in arguments.items() if signature.parameter_of(n) == name}
+        try:
+            ordered = signature.in_order(values) if by_position else ()
+            return formatter.vformat(template, ordered, values)
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise ConfigurationError(
+                f"The lock_key of {task}, {template!r}, does not fit the arguments of this call "
+                f"({type(error).__name__})."
+            ) from None
+
+    return derive
+
+
+def from_function(task: str, signature: Signature, function: Callable[..., Any]) -> Derive:
+    """Arguments go by name if the function names only those of the task, else by position."""
+    parameters = inspect.signature(function).parameters.values()
+    kinds = {p.kind for p in parameters}
+    wanted = {p.name for p in parameters if p.kind not in VARIADIC}
+    needed = {p.name for p in parameters if p.name in wanted and p.default is p.empty}
+    by_position = bool(kinds & {Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL})
+    if not by_position and not needed <= set(signature.named):
+        by_position = bool(signature.var_positional) or len(wanted) == len(signature.positional)
+        if not by_position:
+            signature.require("lock_key", sorted(needed))
+    not_named = {signature.var_positional, *(signature.positional if by_position else ())}
+
+    def derive(arguments: Arguments) -> object:
+        values = signature.with_defaults(arguments)
+        names = values.keys() if Parameter.VAR_KEYWORD in kinds else values.keys() & wanted
+        try:
+            ordered = signature.in_order(values) if by_position else ()
+            key = function(*ordered, **{name: values[name] for name in names - not_named})
+        except Exception as error:
+            raise ConfigurationError(
+                f"The lock_key function of {task} raised {type(error).__name__}."
+            ) from None
+        return str(key) if type(key) in (int, UUID) else key
+
+    return derive

@@ -1,0 +1,96 @@
+"""Reading the nodes under our prefix, one key at a time or all of them in batches."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from celery_dlock.stores.base import Claim, Holder, View
+from celery_dlock.stores.zookeeper.claims import Claims, node_name, text_of
+from celery_dlock.stores.zookeeper.session import Session
+
+HOLD, WAIT = "hold-", "wait-"
+BATCH = 100
+
+
+class Tree:
+    """`look` and `view` are for use within `Session.run`."""
+
+    def __init__(self, session: Session, prefix: str) -> None:
+        self._session = session
+        self._client = session.client
+        self.root = f"{session.chroot}/{node_name(prefix)}"
+        self.locks = f"{self.root}/locks"
+        self.claims = Claims(session, self.root)
+
+    def folder(self, key: str) -> str:
+        return f"{self.locks}/{node_name(key)}"
+
+    def look(self, key: str, names: Sequence[str]) -> tuple[list[str] | None, dict[str, Claim]]:
+        """The children of a key's folder, if there is one, and those claims that exist."""
+        # In this order: a holder writes its claims before it leaves.
+        self._client.sync_async(self.root)
+        listing = self._client.get_children_async(self.folder(key))
+        claims = self.claims.request(key, names)
+        return self._session.find(listing), self.claims.collect(claims)
+
+    def view(self, folder: str, children: list[str] | None, claims: dict[str, Claim]) -> View:
+        return self._collect(self._request(folder, children), claims)
+
+    def _request(self, folder: str, children: list[str] | None) -> dict[str, Any]:
+        return {name: self._client.get_async(f"{folder}/{name}") for name in sorted(children or ())}
+
+    def _collect(self, requests: dict[str, Any], claims: dict[str, Claim]) -> View:
+        view = View([], [], claims)
+        for name, request in requests.items():
+            if not (node := self._session.find(request)):
+                continue
+            label, stat = node[0].decode(), node[1]
+            if name.startswith(HOLD):
+                age = max(self.claims.now() - stat.ctime / 1000, 0)
+                view.holders.append(Holder(name.removeprefix(HOLD), label, stat.czxid, age, None))
+            else:
+                view.line.append(label)
+        return view
+
+    def survey(self) -> Iterator[tuple[str, View]]:
+        run = self._session.run
+        claims: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
+        for bucket in run(self._below, self.claims.folder):
+            for paths in _batches(run(self._below, bucket)):
+                for key, claim in run(self.claims.inspect, paths):
+                    claims[key][claim.name] = claim
+        for folders in _batches(run(self._below, self.locks)):
+            for folder, view in run(self._views, folders):
+                key = text_of(folder.rpartition("/")[2])
+                if any(view := view._replace(claims=claims.pop(key, {}))):
+                    yield key, view
+        yield from ((key, View([], [], found)) for key, found in claims.items())
+
+    def _views(self, folders: Sequence[str]) -> list[tuple[str, View]]:
+        listings = [(folder, self._client.get_children_async(folder)) for folder in folders]
+        requests = [(f, self._request(f, self._session.find(r))) for f, r in listings]
+        return [(folder, self._collect(nodes, {})) for folder, nodes in requests]
+
+    def tidy(self, in_use: Collection[str]) -> Iterator[int]:
+        """Remove empty folders and lapsed claims. Yields the cost of each step, in nodes."""
+        run = self._session.run
+        for folders in _batches([f for f in run(self._below, self.locks) if f not in in_use]):
+            run(self._remove_empty, folders)
+            yield len(folders)
+        for bucket in run(self._below, self.claims.folder):
+            for paths in _batches(run(self._below, bucket)):
+                yield 1 + len(run(self.claims.inspect, paths))
+            run(self._remove_empty, [bucket])
+
+    def _remove_empty(self, folders: Sequence[str]) -> None:
+        for folder, request in [(f, self._client.exists_async(f)) for f in folders]:
+            if (stat := self._session.wait(request)) and not stat.numChildren:
+                self._session.remove_if_empty(folder)
+
+    def _below(self, path: str) -> list[str]:
+        names = self._session.find(self._client.get_children_async(path))
+        return [f"{path}/{name}" for name in names or ()]
+
+
+def _batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
