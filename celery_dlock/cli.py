@@ -57,15 +57,22 @@ def list_keys(pattern: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps([asdict(status) for status in found], indent=2))
     else:
+        # Keys with only records can be many, and are in no fresh call's way.
+        lines = [_render(status) for status in found if _is_in_the_way(status)]
+        if others := len(found) - len(lines):
+            lines.append(f"Free keys with records of finished attempts: {others}")
         nothing = "No key is in use." if pattern == "*" else f"No key in use matches {pattern!r}."
-        click.echo("\n".join(map(_render, found)) or nothing)
+        click.echo("\n".join(lines) or nothing)
 
 
 @dlock.command()
 @click.argument("key")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 def release(key: str, yes: bool) -> None:
-    """Free KEY. Its holder gets LockLost at its next renewal, and runs on until then."""
+    """Free a key that is stuck.
+
+    Its holder gets LockLost at its next renewal, and runs on until then.
+    """
     with _app() as app:
         store, key = runtime_of(app).keeper.store, checked_key(key)
         # Only a survey finds claims whose names are not known beforehand.
@@ -110,6 +117,10 @@ def _matches(status: KeyStatus, pattern: str) -> bool:
     people: list[Any] = [*status.holders, *status.waiters]
     names = [status.key, *(p.task for p in people), *(p.id for p in [*people, *status.claims])]
     return any(name and (pattern in name or fnmatchcase(name, pattern)) for name in names)
+
+
+def _is_in_the_way(status: KeyStatus) -> bool:
+    return bool(status.holders or status.waiting) or any(c.kind != DONE for c in status.claims)
 
 
 def _render(status: KeyStatus) -> str:

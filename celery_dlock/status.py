@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery import Celery
-from celery.app import app_or_default
 from celery.canvas import Signature
 
+from celery_dlock import internals
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import checked_key
 from celery_dlock.locking.label import read_label
@@ -63,7 +63,7 @@ def key_status(call: Signature | str, *, app: Celery | None = None) -> KeyStatus
 
 def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
     if isinstance(call, str):
-        return app_or_default(app), checked_key(call)
+        return app or internals.current_app(), checked_key(call)
     if not isinstance(call, Signature) or not hasattr(call.type, "lock_options"):
         raise ConfigurationError("Give a key as text, or a locked task's call such as task.s(42).")
     return call.type.app, call.type.lock_options.keys.key(call.args, call.kwargs)

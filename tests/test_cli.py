@@ -10,6 +10,7 @@ from celery.bin.celery import celery
 from click.testing import CliRunner
 
 from celery_dlock import ConfigurationError, Lock, LockLost, key_status, runtime
+from celery_dlock.stores.base import Claim
 from harness.marks import on_both_stores, on_zookeeper
 from harness.processes import free_port, until
 from harness.servers import Redis
@@ -64,6 +65,14 @@ def test_list_says_why_a_task_is_not_running(site, dlock):
     assert [(h.id, h.token) for h in status.holders] == [(holder.id, start.token)]
     assert [waiter.id for waiter in status.waiters] == [waiter.id for waiter in waiters]
     assert [claim.id for claim in key_status(site.work.s("backing off")).claims] == [retrying.id]
+
+
+def test_keys_with_only_records_are_summed_up_and_never_released(site, dlock):
+    for key in "ab":
+        site.store.write(key, [Claim("done-1", "original", 600)])
+    assert dlock("list").output == "Free keys with records of finished attempts: 2\n"
+    assert dlock("release", "a", "--yes").exit_code == 1
+    assert [status["key"] for status in json.loads(dlock("list", "--json").output)] == ["a", "b"]
 
 
 @on_both_stores

@@ -166,6 +166,7 @@ def test_without_opentelemetry_the_error_names_the_extra(monkeypatch):
 
 
 def test_flower_shows_a_skip_as_revoked_and_the_log_has_each_event(site):
+    site.options("class_based", on_contention="wait", lock_key="{key}")
     port = free_port()
     options = ["--address=127.0.0.1", f"--port={port}"]
     site.celery("flower", *options, env={"FLOWER_UNAUTHENTICATED_API": "true"})
@@ -181,7 +182,9 @@ def test_flower_shows_a_skip_as_revoked_and_the_log_has_each_event(site):
     skipped = site.send()
     with pytest.raises(TaskSkipped):
         skipped.get(30)
-    until(lambda: (state(holder), state(skipped)) == ("STARTED", "REVOKED"))
+    waiter = site.app.tasks["class_based"].delay("k")
+    site.wait_for_line(1)
+    until(lambda: list(map(state, [holder, skipped, waiter])) == ["STARTED", "REVOKED", "RECEIVED"])
     site.open("go")
     until(lambda: state(holder) == "SUCCESS")
     assert state(skipped) == "REVOKED"

@@ -121,7 +121,7 @@ def test_a_release_in_an_outage_leaves_no_key_behind(dlock):
 
 
 def test_unique_sends_are_deduplicated(dlock, make, app):
-    app.conf.broker_url = "memory://"
+    app.conf.update(broker_url="memory://", task_default_queue="nobody reads this")
     sync = make(unique=True)
     first = sync.delay(1)
     assert sync.delay(1).id == first.id
