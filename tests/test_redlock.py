@@ -99,7 +99,7 @@ def test_a_majority_that_comes_late_is_no_grant(connect, monkeypatch):
     def slow(method):
         return lambda *args: time.sleep(0.6) or method(*args)
 
-    for name in ("acquire", "raise_token"):
+    for name in ("acquire", "adopt_token"):
         monkeypatch.setattr(RedisStore, name, slow(getattr(RedisStore, name)))
     store = connect(lease=2)
     assert store.lease < 2
@@ -109,13 +109,20 @@ def test_a_majority_that_comes_late_is_no_grant(connect, monkeypatch):
 
 def test_tokens_rise_when_the_majority_changes_and_clocks_differ(group, store, alone):
     ahead, _, behind = group.members
-    alone[0].raise_token("k", alone[0].ticket() + 3600 * 10**6)
+    alone[0].adopt_token("k", "nobody", alone[0].ticket() + 3600 * 10**6)
     behind.kill()
     owner, first = take(store)
     store.release("k", owner)
     behind.start()
     ahead.kill()
     assert take(store)[1] > first
+
+
+def test_every_server_shows_the_token_that_the_holder_was_given(group, store, alone):
+    group.members[0].kill("SIGSTOP")
+    _, token = take(store)
+    group.members[0].kill("SIGCONT")
+    until(lambda: [h.token for each in alone for h in each.read("k").holders] == [token] * 3)
 
 
 def test_a_grant_spreads_to_a_server_that_voted_against_it(group, store, alone):

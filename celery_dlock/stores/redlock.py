@@ -81,7 +81,8 @@ class RedlockStore(Store):
         self.address = "redlock+" + ";".join(addresses)
         self.lease = lease * (1 - DRIFT)
         self._majority = len(urls) // 2 + 1
-        self._labels: dict[str, str] = {}
+        self._held: dict[str, tuple[str, int]] = {}
+        """The label and token of each of our owners."""
         self._inboxes: Inboxes[str] = Inboxes()
         self._listening: set[str] = set()
 
@@ -112,27 +113,28 @@ class RedlockStore(Store):
             return self._merge([view for view in answers.values() if isinstance(view, View)])
 
         def confirm(store: RedisStore) -> None:
-            # The next majority shares a server with this one, so its token will be higher.
-            store.raise_token(bid.key, max(tokens))
-            if bid.claims:
-                store.write(bid.key, bid.claims)
             if store not in granted:
                 self._spread(store, bid.key, bid.owner)
+            # The next majority shares a server with this one, so its token will be higher.
+            store.adopt_token(bid.key, bid.owner, token)
+            if bid.claims:
+                store.write(bid.key, bid.claims)
 
-        self._labels[bid.owner] = bid.label
+        token = max(tokens)
+        self._held[bid.owner] = (bid.label, token)
         self._ask(confirm)
         if monotonic() > give_up:
             raise StoreUnavailable(f"A majority of {self.address} took over half the lease.")
-        return max(tokens)
+        return token
 
     def _undo(self, bid: Bid) -> None:
-        self._labels.pop(bid.owner, None)
+        self._held.pop(bid.owner, None)
         for member in self._members:
             member.submit(partial(member.store.release, bid.key, bid.owner))
 
     def relabel(self, key: str, owner: str, label: str) -> None:
-        if owner in self._labels:
-            self._labels[owner] = label
+        if held := self._held.get(owner):
+            self._held[owner] = (label, held[1])
         self._ask(lambda store: store.relabel(key, owner, label))
 
     def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
@@ -142,7 +144,7 @@ class RedlockStore(Store):
             votes = Counter(answer.get(owner) for answer in answers.values())
             if votes[False] > len(self._members) - self._majority:
                 held[owner] = False
-                self._labels.pop(owner, None)
+                self._held.pop(owner, None)
             elif votes[True] >= self._majority:
                 held[owner] = True
                 for member, answer in answers.items():
@@ -152,11 +154,13 @@ class RedlockStore(Store):
 
     def _spread(self, store: RedisStore, key: str, owner: str) -> None:
         """Put a hold on a server that missed it, so that it outlives the loss of another."""
-        if (label := self._labels.get(owner)) is not None:
-            store.acquire(Bid(key, owner, label=label, rank=FRONT_RANK))
+        if held := self._held.get(owner):
+            label, token = held
+            if isinstance(store.acquire(Bid(key, owner, label=label, rank=FRONT_RANK)), int):
+                store.adopt_token(key, owner, token)
 
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
-        self._labels.pop(owner, None)
+        self._held.pop(owner, None)
         if claims:
             # A copy of the message may take the key as soon as a majority has released it.
             self.write(key, claims)
@@ -244,9 +248,9 @@ class RedlockStore(Store):
     def _merge(self, views: list[View], claim_votes: int = 1) -> View:
         """A holder counts if a majority has it: one with fewer votes is about to back out."""
         owners = Counter(holder.owner for view in views for holder in view.holders)
-        holders = {
-            h.owner: h for v in views for h in v.holders if owners[h.owner] >= self._majority
-        }
+        # The lowest token wins: a late server's own is higher until it adopts the agreed one.
+        copies = sorted((h for view in views for h in view.holders), key=lambda h: -h.token)
+        holders = {h.owner: h for h in copies if owners[h.owner] >= self._majority}
         # Votes go to values: a server that was away has an old value under the same name.
         seen = [claim for view in views for claim in view.claims.values()]
         votes = Counter(claim[:2] for claim in seen)

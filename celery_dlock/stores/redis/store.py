@@ -88,10 +88,10 @@ class RedisStore(Store):
         _add_claims(keys, args, space, key, claims)
         self._script("remove", space, keys, args, bool(claims), self._keeper_patience)
 
-    def raise_token(self, key: str, token: int) -> None:
-        """Make this server's later tokens higher than one that another server gave."""
+    def adopt_token(self, key: str, owner: str, token: int) -> None:
+        """Give a hold the token of another server, and make this one's later tokens higher."""
         space = self._space(key)
-        self._script("raise_token", space, [f"{space}token"], [token])
+        self._script("adopt_token", space, [f"{space}lock:{key}", f"{space}token"], [owner, token])
 
     def ticket(self) -> int:
         seconds, microseconds = self._on(self._space(""), Server.command, "TIME")
