@@ -1,0 +1,68 @@
+"""What an idle store still has, read with the servers' own clients and not through the library.
+
+Two things may stay: Redis's token counter, and the record of a finished call until its deadline.
+"""
+
+import time
+from contextlib import contextmanager
+
+from kazoo.client import KazooClient
+
+from harness.clusters import Ensemble, SentinelGroup
+
+
+def leftovers(group, prefix, patience):
+    """The names of all else that is there now, and still there after `patience` seconds."""
+    kind = _in_zookeeper if isinstance(group, Ensemble) else _in_redis
+    give_up = time.monotonic() + patience
+    with kind(group, prefix) as (names, exists):
+        while names and time.monotonic() < give_up:
+            if exists(names[-1]):
+                time.sleep(0.1)
+            else:
+                names.pop()
+        return list(filter(exists, names))
+
+
+@contextmanager
+def _in_redis(group, prefix):
+    servers = group.servers if isinstance(group, SentinelGroup) else group.members
+    found = set()
+    for server in servers:
+        names = list(server.client.scan_iter(count=10_000))
+        pipeline = server.client.pipeline(transaction=False)
+        for name in names:
+            pipeline.pttl(name)
+        for name, ttl in zip(names, pipeline.execute(), strict=True):
+            is_record = name.startswith(f"{prefix}:claim:done-") and ttl != -1
+            if not is_record and name != f"{prefix}:token":
+                found.add(name)
+    yield sorted(found), lambda name: any(server.client.exists(name) for server in servers)
+
+
+@contextmanager
+def _in_zookeeper(group, prefix):
+    client = KazooClient(group.url.partition("://")[2])
+    client.start(60)
+    try:
+        found = _children(client, f"/{prefix}/locks")
+        for bucket in _children(client, f"/{prefix}/claims"):
+            for path, request in [(p, client.get_async(p)) for p in _children(client, bucket)]:
+                request.wait()
+                if request.successful() and not _is_live_record(path, *request.get()):
+                    found.append(path)
+        yield found, client.exists
+    finally:
+        client.stop()
+        client.close()
+
+
+def _children(client, path):
+    request = client.get_children_async(path)
+    request.wait()
+    return [f"{path}/{name}" for name in request.get()] if request.successful() else []
+
+
+def _is_live_record(path, data, stat):
+    deadline = (stat.mtime + int(data.split()[0])) / 1000
+    return path.rpartition("/")[2].startswith("done-") and deadline > time.time()
