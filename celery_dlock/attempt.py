@@ -13,14 +13,14 @@ from celery.exceptions import SoftTimeLimitExceeded
 from celery_dlock import promises
 from celery_dlock.canonical import digest
 from celery_dlock.errors import LockTimeout, StoreUnavailable, TaskSkipped
-from celery_dlock.headers import read_header
+from celery_dlock.headers import read_header, rejections
 from celery_dlock.locking.blocking import Turns
 from celery_dlock.locking.events import emit
 from celery_dlock.locking.hold import Hold
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.interrupt import run_interruptibly
 from celery_dlock.locking.label import extend_label, read_label, write_label
-from celery_dlock.obstacles import CLOSED, DONE, RETRY, describe
+from celery_dlock.obstacles import CLOSED, DONE, RETRY, describe, signer_of
 from celery_dlock.options import Options
 from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Bid, Claim, View
@@ -34,7 +34,7 @@ class Action(Enum):
     RETRY = auto()
     WAIT = auto()
     FOLLOW = auto()
-    """Wait, whatever the policy and the timeout: the holder is a predecessor or an original."""
+    """Wait, whatever the policy and the timeout: a predecessor or an original holds, or nobody."""
     DROP = auto()
     PUT_OFF = auto()
 
@@ -58,7 +58,7 @@ class Attempt:
     expects_body = False
     is_remote = False
     """Others can see the result while the key is still held."""
-    may_have_copies = False
+    may_have_copies = has_tried = False
     outer: "Attempt | None" = None
 
     def __init__(self, task: Task, id: str, request: Mapping[str, Any]) -> None:
@@ -69,11 +69,11 @@ class Attempt:
         self.parent_id = request.get("parent_id")
         delivery = request.get("delivery_info") or {}
         self.redelivered = bool(delivery.get("redelivered") or self.header.redelivered)
-        # A message that comes back from a dead-letter queue is meant to run again.
-        deaths = sum(death.get("count", 1) for death in request.get("x-death") or ())
         nesting = request.get("replaced_task_nesting") or 0
         # Copies of a message share this; a local call has no request and no copies.
-        identity = f"{id} {self.header.send} {self.retries} {nesting} {deaths}"
+        identity = (
+            f"{id} {self.header.send} {self.retries} {nesting} {rejections(request, self.header)}"
+        )
         self.identity = digest(identity) if request else ""
         self._label = ""
         self._has_ended = False
@@ -101,6 +101,8 @@ class Attempt:
                 self._unpoint()
                 return None
             passed = [name for name, claim in answer.claims.items() if self._passes(claim)]
+            if look_only and not answer.claims and len(answer.holders) < self.options.limit:
+                return Verdict(Action.FOLLOW, self.key)
             if not passed:
                 return self._judge(answer, has_waited=bool(rank))
             barriers = [name for name in barriers if name not in passed]
@@ -111,7 +113,9 @@ class Attempt:
         if not self.retries:
             if self.keeps_key_for_retry:
                 names.append(f"{RETRY}-{options.tag}")
-            if options.min_hold and not self.redelivered:
+            # A run that crashed must not be skipped. Under the other policies it only waits.
+            may_have_crashed = self.redelivered and self.task.acks_late
+            if options.min_hold and not (may_have_crashed and options.policy == "skip"):
                 names.append(f"{CLOSED}-{options.tag}")
         return names
 
@@ -123,8 +127,11 @@ class Attempt:
         if claim.name.startswith(DONE):
             # Without a send id, only the broker's word tells a copy from an id sent again.
             return not (self.header.send or self.redelivered or claim.value == "copy")
-        owner, _, task_id = claim.value.partition(" ")
-        return self._succeeds(owner, task_id)
+        owner, label = signer_of(claim)
+        if claim.name.startswith(CLOSED) and label.id == self.id and owner not in self.header.after:
+            # An id that is sent again on purpose is a fresh call.
+            return label.attempt == self.identity and (self.redelivered or self.has_tried)
+        return self._succeeds(owner, label.id)
 
     def _succeeds(self, owner: str, task_id: str) -> bool:
         return owner in self.header.after or (
@@ -219,10 +226,14 @@ class Attempt:
     def _unpoint(self) -> None:
         if self.header.call or (self.retries and self.keeps_key_for_retry):
             with suppress(StoreUnavailable):
-                promises.unpoint(self.keeper.store, self.id)
+                if self.header.key not in ("", self.key):
+                    # Were the sender's claims left, it would drop calls for one that has run.
+                    promises.free(self.task.app, [self.id])
+                else:
+                    promises.unpoint(self.keeper.store, self.id)
 
     def _signed(self, owner: str) -> str:
-        return f"{owner} {self.id}"
+        return f"{owner} {self._label}"
 
     def _opening_claims(self, owner: str) -> list[Claim]:
         claims = self._kept_promises()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime, time, timedelta
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from celery.schedules import crontab
@@ -34,6 +35,9 @@ def _send_once(
     if not hasattr(type(scheduler.app.tasks.get(entry.task)), "lock_options"):
         return send(entry, *args, **kwargs)
     key, claim = checked_key(f"beat:{entry.task}:{_identity(entry)}"), _claim(entry.schedule, beat)
+    started = monotonic()
+    if not claim:
+        return send(entry, *args, **kwargs)
     # The hold keeps other beats out until the claim, which only a publish earns, is written.
     bid = Bid(key, new_id(), label=write_label(entry.task), barriers=[claim.name])
     try:
@@ -51,11 +55,13 @@ def _send_once(
         return send(entry, *args, **kwargs)
     if isinstance(answer, View):
         logger.info("Not sending %s: another beat has sent this tick.", entry.name)
+        if kwargs.get("advance", True):
+            scheduler.reserve(entry)
         return None
     claims = []
     try:
         result = send(entry, *args, **kwargs)
-        claims.append(_claim(entry.schedule, beat)._replace(name=claim.name))
+        claims.append(claim._replace(ttl=max(claim.ttl - (monotonic() - started), 0.001)))
         return result
     finally:
         try:
@@ -83,9 +89,15 @@ def _form(value: object) -> str:
         return str(getattr(value, "name", type(value).__name__))
 
 
-def _claim(schedule: Any, beat: str) -> Claim:
+def _claim(schedule: Any, beat: str) -> Claim | None:
     now = schedule.maybe_make_aware(schedule.now()).astimezone(schedule.tz)
-    remaining = schedule.remaining_estimate(now).total_seconds()
+    try:
+        remaining = schedule.remaining_estimate(now).total_seconds()
+    except NotImplementedError:
+        logger.warning(
+            "%s has no remaining_estimate, so every beat sends its ticks.", type(schedule)
+        )
+        return None
     if isinstance(schedule, crontab):
         instant = int(_last_instant(schedule, now).timestamp())
         return Claim(f"{TICK}-{instant}", beat, max(remaining, 0) + CLOCK_ALLOWANCE)

@@ -4,8 +4,10 @@ import hashlib
 import json
 import re
 from json.encoder import encode_basestring_ascii as quoted
+from types import TracebackType
 from typing import Any
 
+from celery.app.task import Context
 from kombu.utils.json import JSONEncoder
 
 
@@ -17,8 +19,13 @@ class _Encoder(JSONEncoder):
     def default(self, value: Any) -> Any:
         if isinstance(value, set | frozenset):
             return {"__type__": "set", "__value__": sorted(canonical(v, False) for v in value)}
+        # Celery calls an errback directly, with these three.
+        if isinstance(value, Context):
+            return {"__type__": "request", "__value__": value.id}
+        if isinstance(value, BaseException | TracebackType):
+            return {"__type__": type(value).__name__, "__value__": str(getattr(value, "args", ""))}
         try:
-            return super().default(value)  # type: ignore[no-untyped-call]
+            return super().default(value)
         except TypeError:
             if hasattr(value, "model_dump"):
                 return value.model_dump(mode="json")

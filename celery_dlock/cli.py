@@ -114,8 +114,8 @@ def check() -> None:
 
 
 def _matches(status: KeyStatus, pattern: str) -> bool:
-    people: list[Any] = [*status.holders, *status.waiters]
-    names = [status.key, *(p.task for p in people), *(p.id for p in [*people, *status.claims])]
+    people: list[Any] = [*status.holders, *status.waiters, *status.claims]
+    names = [status.key, *(p.task for p in people), *(p.id for p in people)]
     return any(name and (pattern in name or fnmatchcase(name, pattern)) for name in names)
 
 

@@ -21,14 +21,17 @@ class Header(NamedTuple):
     """The owners of the holds that the sender had."""
     call: str = ""
     """The digest of a unique call."""
+    key: str = ""
+    """The key under which the sender of a unique call has made its claims."""
     rank: str = ""
     waited: float = 0
     tries: int = 0
     redelivered: bool = False
+    rejections: int = 0
 
 
 _NONE = Header()
-_TYPES = (str, list, str, str, int | float, int, bool)
+_TYPES = (str, list, str, str, str, int | float, int, bool, int)
 chosen: ContextVar[tuple[str, Header] | None] = ContextVar("dlock_header", default=None)
 """The header for the publish of this task id that is under way."""
 
@@ -44,6 +47,13 @@ def read_header(request: Mapping[str, Any]) -> Header:
     return Header(**{n: fields[n] for n, kind in known if isinstance(fields.get(n), kind)})
 
 
+def rejections(request: Mapping[str, Any], header: Header) -> int:
+    """A message that comes back from a dead-letter queue is meant to run again."""
+    deaths = request.get("x-death") or ()
+    count: int = sum(death.get("count", 1) for death in deaths if death.get("reason") == "rejected")
+    return count + header.rejections
+
+
 def publish_with(header: Header, task_id: str, publish: Any, /, *args: Any, **kwargs: Any) -> Any:
     token = chosen.set((task_id, header))
     try:
@@ -52,10 +62,10 @@ def publish_with(header: Header, task_id: str, publish: Any, /, *args: Any, **kw
         chosen.reset(token)
 
 
-def _stamp(headers: dict[str, Any], properties: dict[str, Any], **_: object) -> None:
+def _stamp(headers: dict[str, Any], body: Any, **_: object) -> None:
     """Any task may be a locked one where it runs, so every message gets the header."""
     choice = chosen.get()
-    if choice and choice[0] == properties.get("correlation_id"):
+    if choice and choice[0] == (headers.get("id") or body["id"]):
         fields = {name: value for name, value in choice[1]._asdict().items() if value}
         if "after" in fields:
             fields["after"] = list(fields["after"])

@@ -3,9 +3,10 @@
 tests/test_internals.py pins each of these on the oldest and the newest Celery.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import wraps
+from queue import Empty
 from typing import Any
 
 from celery import Celery, Task, _state
@@ -16,6 +17,8 @@ from celery.backends.rpc import RPCBackend
 from celery.concurrency import solo
 from celery.utils.functional import maybe_list
 from celery.utils.quorum_queues import detect_quorum_queues
+from kombu.common import PREFETCH_COUNT_MAX
+from kombu.transport import virtual
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
 REQUEST_CALLBACKS = ("on_accepted", "on_success", "on_failure", "on_timeout")
@@ -64,11 +67,12 @@ def unreserve(request: Any, *, forget: bool) -> None:
     from celery.worker import state
 
     state.reserved_requests.discard(request)
-    # A copy of the message has the same id, and may be running.
-    if forget and state.requests.get(request.id) is request:
-        del state.requests[request.id]
-        for other in tuple(state.active_requests):
-            state.requests.setdefault(other.id, other)
+    if state.requests.get(request.id) is request:
+        # A copy of the message has the same id, and if that one runs, a terminate must find it.
+        if running := [other for other in tuple(state.active_requests) if other.id == request.id]:
+            state.requests[request.id] = running[0]
+        elif forget:
+            del state.requests[request.id]
 
 
 def forks(pool: Any) -> bool:
@@ -77,6 +81,23 @@ def forks(pool: Any) -> bool:
 
 def is_solo(pool: type) -> bool:
     return issubclass(pool, solo.TaskPool)
+
+
+def prefetch_widener(qos: Any) -> Callable[[int], None]:
+    """Sets what is added to the count that Celery keeps, and resets after each reconnect."""
+    apply, extra = qos.callback, 0
+
+    def apply_with_extra(prefetch_count: int) -> None:
+        apply(prefetch_count=prefetch_count and min(prefetch_count + extra, PREFETCH_COUNT_MAX))
+
+    def widen(by: int) -> None:
+        nonlocal extra
+        if by != extra:
+            # The consumer's loop applies the count whenever it differs from `prev`.
+            extra, qos.prev = by, None
+
+    qos.callback = apply_with_extra
+    return widen
 
 
 def has_static_prefetch(consumer: Any) -> bool:
@@ -90,6 +111,30 @@ def restore(consumer: Any, requests: Iterable[Any]) -> None:
     if consumer.connection.transport.driver_type == "redis":
         for request in requests:
             consumer.task_consumer.channel.qos.restore_by_tag(request.message.delivery_tag)
+
+
+def hand_back(consumer: Any, requests: Sequence[Any]) -> None:
+    """Stop consuming, and put messages back at the front of their queues, in this order."""
+    consumer.task_consumer.cancel()
+    if consumer.connection.transport.driver_type != "redis":
+        for request in requests:
+            request.message.requeue()
+        return
+    channel = consumer.task_consumer.channel
+    # A BRPOP that is still waiting would take the first of them, with nobody to read it.
+    if channel._in_poll:
+        with suppress(Empty):
+            channel._brpop_read()
+    restore(consumer, reversed(requests))
+    for request in requests:
+        virtual.QoS.ack(channel.qos, request.message.delivery_tag)
+
+
+def validates_models(function: Any) -> bool:
+    """Whether a task's function is under the wrapper of `pydantic=True`."""
+    while function and getattr(function, "__globals__", {}).get("__name__") != Celery.__module__:
+        function = getattr(function, "__wrapped__", None)
+    return function is not None
 
 
 def survive_lost_redis(consumer: Any) -> None:

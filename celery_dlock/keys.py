@@ -7,7 +7,7 @@ from typing import Any
 from celery_dlock.canonical import Unstable, canonical, digest
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.lock_key import Derive, from_function, from_template
-from celery_dlock.signature import Arguments, Signature
+from celery_dlock.signature import SURPLUS, Arguments, Signature
 
 MAX_KEY_BYTES = 200
 
@@ -52,7 +52,7 @@ class Keys:
         if isinstance(lock_key, str):
             self._derive = from_template(task, signature, lock_key)
         elif lock_key is not None:
-            self._derive = from_function(task, signature, lock_key)
+            self._derive = from_function(task, signature, lock_key, as_json)
 
     def key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         try:
@@ -77,8 +77,19 @@ class Keys:
                     parts.append(f"{canonical(name)}:{form}")
         return ",".join(parts)
 
+    def _require_chosen(self, chosen: set[str], arguments: Arguments) -> None:
+        """A decorator can hide the signature, and calls for different things would share a key."""
+        signature = self._signature
+        for name in chosen - arguments.keys() - signature.defaults.keys():
+            if name in signature.named or (name not in signature.names and SURPLUS in arguments):
+                raise ConfigurationError(
+                    f"lock_args of {self._task} names {name!r}, which this call does not give. "
+                    "If a decorator changes the task's signature, pass it by keyword."
+                )
+
     def _name_and_digest(self, arguments: Arguments) -> str:
         if self.is_shared and (chosen := self._chosen) is not None:
+            self._require_chosen(chosen, arguments)
             parameter_of = self._signature.parameter_of
             arguments = {n: v for n, v in arguments.items() if chosen & {n, parameter_of(n)}}
         text = self._text(arguments)

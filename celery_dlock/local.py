@@ -1,7 +1,7 @@
 """Calls that run in the caller's thread: direct ones, `apply()` and eager mode."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from celery import Task, states, uuid
@@ -9,6 +9,7 @@ from celery.result import EagerResult
 
 from celery_dlock.attempt import Attempt, current
 from celery_dlock.errors import LockError, TaskSkipped
+from celery_dlock.options import body_of
 
 
 def under(attempt: Attempt, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -21,19 +22,22 @@ def under(attempt: Attempt, function: Callable[..., Any], /, *args: Any, **kwarg
         current.reset(token)
 
 
-def guard_body(task: Task, body: Callable[..., Any]) -> Callable[..., Any]:
+def guard_body(task: Task) -> Callable[..., Any]:
     """Whichever way `run` is reached, it runs under a lock: the attempt's, or one of its own."""
 
-    @wraps(body)
+    # Looked up late, because `task_annotations` can replace it.
+    body = cache(partial(body_of, task))
+
+    @wraps(body_of(task))
     def run(*args: Any, **kwargs: Any) -> Any:
         attempt = current.get()
         if attempt and attempt.task is task and attempt.expects_body:
-            return attempt.run(body, args, kwargs)
+            return attempt.run(body(), args, kwargs)
         attempt = Attempt(task, "", {})
         try:
             attempt.prepare(args, kwargs)
             attempt.block()
-            return under(attempt, attempt.run, body, args, kwargs)
+            return under(attempt, attempt.run, body(), args, kwargs)
         finally:
             attempt.end()
 
@@ -47,7 +51,6 @@ def guard_start(task: Task) -> Callable[..., Any]:
         attempt = current.get()
         if attempt and attempt.task is task and attempt.error:
             raise attempt.error
-        # Looked up late, because `task_annotations` can replace it.
         type(task).before_start(task, task_id, args, kwargs)
         if attempt and attempt.task is task:
             attempt.expects_body = True

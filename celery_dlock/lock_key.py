@@ -3,12 +3,15 @@
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
 from inspect import Parameter
 from string import Formatter
 from typing import Any
 from uuid import UUID
+
+from kombu.utils.json import dumps, loads
 
 from celery_dlock.canonical import as_received, canonical
 from celery_dlock.errors import ConfigurationError
@@ -25,6 +28,18 @@ class _StableFormatter(Formatter):
             text = canonical(value)
             value = text if text[0] in "[{" else as_received(value)
         return super().convert_field(value, conversion)
+
+
+def _as_in_the_body(signature: Signature, name: str, value: Any, as_json: bool) -> Any:
+    """A sender and a direct call must see what a worker sees."""
+    if type(value) in (str, int) or value is signature.defaults.get(name):
+        return value
+    if model := signature.models.get(name):
+        return model.model_validate(value)
+    if as_json:
+        with suppress(TypeError, ValueError):
+            return loads(dumps(value))
+    return value
 
 
 def from_template(task: str, signature: Signature, template: str) -> Derive:
@@ -45,6 +60,8 @@ def from_template(task: str, signature: Signature, template: str) -> Derive:
         if (name := signature.var_keyword) and name in roots:
             values[name] = {n: v for n, v in arguments.items() if signature.parameter_of(n) == name}
         try:
+            for name in signature.models.keys() & values.keys():
+                values[name] = _as_in_the_body(signature, name, values[name], as_json=False)
             ordered = signature.in_order(values) if by_position else ()
             return formatter.vformat(template, ordered, values)
         except (LookupError, AttributeError, TypeError, ValueError) as error:
@@ -56,9 +73,14 @@ def from_template(task: str, signature: Signature, template: str) -> Derive:
     return derive
 
 
-def from_function(task: str, signature: Signature, function: Callable[..., Any]) -> Derive:
+def from_function(
+    task: str, signature: Signature, function: Callable[..., Any], as_json: bool
+) -> Derive:
     """Arguments go by name if the function names only those of the task, else by position."""
-    parameters = inspect.signature(function).parameters.values()
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        raise ConfigurationError("lock_key must be a function that names its arguments.") from None
     kinds = {p.kind for p in parameters}
     wanted = {p.name for p in parameters if p.kind not in VARIADIC}
     needed = {p.name for p in parameters if p.name in wanted and p.default is p.empty}
@@ -73,6 +95,8 @@ def from_function(task: str, signature: Signature, function: Callable[..., Any])
         values = signature.with_defaults(arguments)
         names = values.keys() if Parameter.VAR_KEYWORD in kinds else values.keys() & wanted
         try:
+            for name in values if by_position else names:
+                values[name] = _as_in_the_body(signature, name, values[name], as_json)
             ordered = signature.in_order(values) if by_position else ()
             key = function(*ordered, **{name: values[name] for name in names - not_named})
         except Exception as error:

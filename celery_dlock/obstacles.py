@@ -1,7 +1,7 @@
 """The claims that the task layer makes, and words for whatever is in a call's way."""
 
-from celery_dlock.locking.label import read_label
-from celery_dlock.stores.base import View
+from celery_dlock.locking.label import Label, read_label
+from celery_dlock.stores.base import Claim, View
 
 # A claim's name is one of these, a dash, and a digest. docs/formats.md has their values.
 DONE = "done"
@@ -11,6 +11,7 @@ SENDING = "sending"
 QUEUED = "queued"
 TICK = "tick"
 POINTER = "pointer"
+PROBE = "probe"
 
 IN_LINE = "others are in line for it"
 
@@ -19,13 +20,18 @@ def kind_of(claim_name: str) -> str:
     return claim_name.partition("-")[0]
 
 
+def signer_of(claim: Claim) -> tuple[str, Label]:
+    """The owner and the label of the hold that made a `retry` or `closed` claim."""
+    owner, _, label = claim.value.partition(" ")
+    return owner, read_label(label)
+
+
 def describe(view: View) -> str:
-    for name, value, ttl in view.claims.values():
-        task_id = value.partition(" ")[2]
+    for name, claim in view.claims.items():
         if kind_of(name) == RETRY:
-            return f"kept for the retry of {task_id}"
+            return f"kept for the retry of {signer_of(claim)[1].id}"
         if kind_of(name) == CLOSED:
-            return f"closed for another {ttl:.1f} s by the run of {task_id}"
+            return f"closed for another {claim.ttl:.1f} s by the run of {signer_of(claim)[1].id}"
     if not view.holders:
         return IN_LINE
     label = read_label(view.holders[0].label)

@@ -45,6 +45,12 @@ class Options:
     """Stands for the task in the names of its claims."""
 
 
+def body_of(task: Task) -> Any:
+    """`run` as the class has it, without the guard and `autoretry_for` on the instance."""
+    run = inspect.getattr_static(type(task), "run")
+    return run.__get__(task, type(task)) if hasattr(run, "__get__") else run
+
+
 def read_options(task: Task) -> Options:
     try:
         return _read(task)
@@ -54,6 +60,11 @@ def read_options(task: Task) -> Options:
 
 def _read(task: Task) -> Options:
     _refuse_misspellings(task)
+    if inspect.iscoroutinefunction(body_of(task)):
+        raise ConfigurationError(
+            "an async function would run after its lock is released. "
+            "Call it with asyncio.run() from a plain function."
+        )
     if task.lock_args is not None and task.lock_key is not None:
         raise ConfigurationError("lock_key replaces the arguments in the key: drop lock_args.")
     as_json = task.serializer == "json"
@@ -86,13 +97,18 @@ def _read(task: Task) -> Options:
 
 def _refuse_misspellings(task: Task) -> None:
     """Celery takes any option without complaint, so a typo would silently mean the default."""
-    for name, value in vars(type(task)).items():
-        if name in NAMES or name in vars(Task) or inspect.isroutine(value):
+    ours = [base for base in type(task).__mro__ if hasattr(base, "lock_options")]
+    for name, value in (item for base in ours for item in vars(base).items()):
+        if name in NAMES or name in vars(Task) or name in vars(ours[-1]) or _is_method(value):
             continue
         if name in FOREIGN_NAMES:
             raise ConfigurationError(f"{name} is another library's option. See docs/migrating.md.")
-        if close := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.8):
+        if close := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.81):
             raise ConfigurationError(f"there is no option {name}. Did you mean {close[0]}?")
+
+
+def _is_method(value: object) -> bool:
+    return inspect.isfunction(value) and [*inspect.signature(value).parameters][:1] == ["self"]
 
 
 def _lock_args(names: Any) -> list[str] | None:
@@ -108,7 +124,7 @@ def _lock_args(names: Any) -> list[str] | None:
 def _lock_key(task: Task) -> Any:
     # The decorator makes a function a class attribute, but it is a method only if it says so.
     key = inspect.getattr_static(task, "lock_key")
-    if not inspect.isfunction(key) or [*inspect.signature(key).parameters][:1] == ["self"]:
+    if not inspect.isfunction(key) or _is_method(key):
         key = task.lock_key
     if key is None or callable(key) or (isinstance(key, str) and key):
         return key

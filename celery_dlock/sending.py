@@ -78,7 +78,7 @@ def _send_unique(
             result.ignored = ignored
             return result
         header, task_id, lifetime = (
-            Header(new_id(), call=call),
+            Header(new_id(), call=call, key=key),
             uuid(),
             _lifetime(task, options, due),
         )

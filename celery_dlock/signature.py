@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from inspect import Parameter
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
+from celery_dlock import internals
 from celery_dlock.errors import ConfigurationError
 
 Arguments = dict[str, Any]
@@ -24,6 +26,7 @@ class Signature:
         by_kind = {kind: name for name, kind in kinds.items()}
         self.var_positional, self.var_keyword = map(by_kind.get, VARIADIC)
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.models = _models(function) if internals.validates_models(function) else {}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         arguments = dict(zip(self.positional, args, strict=False))
@@ -55,3 +58,16 @@ class Signature:
                     f"{option} names {name!r}, but the task's arguments are "
                     f"{', '.join(self.names) or 'none'}."
                 )
+
+
+def _models(function: Callable[..., Any]) -> dict[str, Any]:
+    """The pydantic model of each parameter that is annotated with one, optional or not."""
+    hints = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
+    with suppress(NameError):
+        hints = get_type_hints(function)
+    return {
+        name: model
+        for name, hint in hints.items()
+        for model in (get_args(hint) if type(None) in get_args(hint) else [hint])
+        if hasattr(model, "model_validate")
+    }

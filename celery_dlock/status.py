@@ -11,7 +11,7 @@ from celery_dlock import internals
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import checked_key
 from celery_dlock.locking.label import read_label
-from celery_dlock.obstacles import CLOSED, POINTER, QUEUED, RETRY, kind_of
+from celery_dlock.obstacles import CLOSED, POINTER, QUEUED, RETRY, kind_of, signer_of
 from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Claim, Holder, View
 
@@ -38,6 +38,7 @@ class WaiterStatus:
 @dataclass(frozen=True)
 class ClaimStatus:
     kind: str
+    task: str | None
     id: str | None
     expires_in: float
 
@@ -94,5 +95,9 @@ def _holder(holder: Holder) -> HolderStatus:
 
 def _claim(claim: Claim) -> ClaimStatus:
     kind = kind_of(claim.name)
-    task_id = claim.value.partition(" ")[2] if kind in (RETRY, CLOSED, QUEUED) else None
-    return ClaimStatus(kind, task_id or None, claim.ttl)
+    if kind in (RETRY, CLOSED):
+        label = signer_of(claim)[1]
+        return ClaimStatus(kind, label.task, label.id or None, claim.ttl)
+    return ClaimStatus(
+        kind, None, claim.value.partition(" ")[2] if kind == QUEUED else None, claim.ttl
+    )

@@ -41,7 +41,7 @@ class LockedTask(Task):  # type: ignore[misc]
             plain: LockedTask = type(cls.__name__, (Task,), dict(vars(cls)))()
             return plain
         task: LockedTask = super().__new__(cls)
-        task.run = local.guard_body(task, task.run)
+        task.run = local.guard_body(task)
         task.before_start = local.guard_start(task)  # type: ignore[method-assign]
         return task
 

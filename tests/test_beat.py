@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 from celery.beat import Scheduler, Service
-from celery.schedules import crontab
+from celery.schedules import BaseSchedule, crontab
 from celery.signals import beat_init
 
 from harness.marks import on_both_stores
@@ -164,6 +164,11 @@ def test_a_beat_that_died_while_sending_costs_one_period(site):
     with mock.patch.object(site.store, "release"):
         tick(doomed, schedule=0.5)
     until(lambda: tick(survivor, schedule=0.5) or queued(site) == 2)
+
+
+def test_a_schedule_that_cannot_tell_its_period_is_sent(site):
+    tick(scheduler_of(site), schedule=BaseSchedule(app=site.app))
+    assert queued(site) == 1
 
 
 def test_a_failed_publish_frees_the_tick(site):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from kombu import Queue
 
 from celery_dlock import TaskSkipped
 from harness.marks import on_both_stores, on_rabbitmq
@@ -74,6 +75,62 @@ def test_what_rabbitmq_redelivers_while_it_runs_runs_once(site):
         site.open("go")
         until(lambda: DROPPED in second.logs())
     assert [note.token for note in site.seen("start")] == [original.get(30)]
+
+
+@on_rabbitmq
+def test_a_call_that_the_pool_had_queued_when_the_connection_dropped_runs_once(site):
+    with Proxy(site.broker.port) as link:
+        worker = site.worker("threads", slots=1, broker_url=link.route(site.broker.url))
+        plain = site.app.tasks["plain"]
+        plain.delay(gate="go")
+        site.wait_for("plain")
+        call = site.send()
+        until(lambda: call.id in worker.logs())
+        link.drop()
+        until(lambda: worker.logs().count(f"[{call.id}] received") == 2)
+        site.open("go")
+        assert plain.delay().get(30)
+    assert len(site.seen("start")) == 1
+
+
+def test_a_call_that_a_rate_limit_held_up_and_its_copy_run_once(site, impatient):
+    site.options(rate_limit="0.4/s")
+    worker = site.worker()
+    site.send("first")
+    call = site.send()
+    until(lambda: impatient() or worker.logs().count(f"[{call.id}] received") > 1)
+    until(lambda: DROPPED in worker.logs())
+    assert len(site.seen("start", id=call.id)) == 1
+
+
+@on_rabbitmq
+def test_a_message_that_a_dead_letter_queue_returns_runs_again_also_after_a_back_off(site):
+    name = site.conf["task_default_queue"]
+    dead = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": f"{name}-later"}
+    back = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": name, "x-message-ttl": 2000}
+    site.configure(task_queues=[Queue(name, queue_arguments=dead)])
+    site.configure(task_acks_late=True, task_acks_on_failure_or_timeout=False)
+    site.options(on_contention="retry", lock_retry_delay_max=1)
+    with site.app.connection_for_write() as connection:
+        Queue(f"{name}-later", queue_arguments=back)(connection).declare()
+    worker = site.worker()
+    site.send(fail=1)
+    site.wait_for("on_failure")
+    with site.held_elsewhere():
+        until(lambda: worker.logs().count("received") > 2)
+    site.wait_for("start", 2)
+
+
+def test_a_terminate_finds_the_run_and_not_its_waiting_copy(site):
+    site.options(acks_late=True)
+    original = site.send(gate="never")
+    message = queued_message(site)
+    site.worker()
+    site.started(original)
+    publish(site, message, "copy", redelivered=True)
+    site.wait_for_line(1)
+    original.revoke(terminate=True, signal="SIGKILL")
+    site.wait_until_free()
 
 
 @on_both_stores

@@ -308,11 +308,14 @@ def test_a_call_outlives_an_outage_of_the_redis_that_is_broker_and_store(site):
     assert len(site.seen("start")) == 1
 
 
-def test_a_time_limit_does_not_fail_a_call_that_the_store_kept_waiting(site, proxy):
+@on_both_stores
+@pytest.mark.parametrize("limit", ["time_limit", "soft_time_limit"])
+def test_a_time_limit_that_the_store_used_up_fails_no_call_and_leaves_no_orphan(site, proxy, limit):
     worker = site.worker(dlock_url=proxy.url, dlock_lease=10)
     proxy.stall()
-    call = site.work.apply_async(["k"], time_limit=1)
+    call = site.work.apply_async(["k"], **{limit: 1})
     until(lambda: "lock store is unavailable" in worker.logs())
+    outlast(1)
     proxy.heal()
     assert call.get(60)
 
@@ -351,6 +354,44 @@ def test_a_lost_reply_leaves_no_orphan_and_keeps_the_result(site, proxy, step, t
     assert call.get(20)
     until(lambda: not site.status("the-key").holders, 20)
     assert len(site.seen("start", id=call.id)) == 1
+
+
+def test_a_release_in_an_outage_is_made_up_for(site, proxy):
+    worker = site.worker(dlock_url=proxy.url, dlock_lease=LONG_LEASE)
+    call = site.hold()
+    proxy.cut()
+    site.open("go")
+    assert call.get(30)
+    outlast(0.3)
+    proxy.heal()
+    until(lambda: not site.status().holders, 20)
+    assert "Traceback" not in worker.logs()
+
+
+def test_a_full_store_is_probed_and_not_hammered(site, store_server):
+    worker = site.worker()
+    store_server.client.config_set("maxmemory", 1)
+    calls = [site.send(str(number)) for number in range(100)]
+    until(lambda: worker.logs().count("received") == 100)
+    store_server.client.config_resetstat()
+    outlast(1)
+    assert store_server.client.info("errorstats")["errorstat_OOM"]["count"] < 100
+    store_server.client.config_set("maxmemory", 0)
+    assert all(call.get(30) for call in calls)
+
+
+def test_a_call_that_is_skipped_during_a_shutdown_stays_skipped(site, proxy):
+    worker = site.worker(dlock_url=proxy.url, dlock_lease=LONG_LEASE)
+    with site.held_elsewhere():
+        proxy.stall()
+        call = site.send()
+        until(lambda: any(path.read_bytes().strip(b"\0") for path in site.folder.glob("*/*.holds")))
+        worker.signal("SIGTERM")
+        until(lambda: not site.app.control.ping(timeout=0.3))
+        proxy.heal()
+        worker.wait()
+    assert call.state == "REVOKED"
+    assert not site.broker.client.llen(site.conf["task_default_queue"])
 
 
 @on_both_stores

@@ -105,7 +105,7 @@ def test_headers_labels_and_claims_of_a_real_call(site):
     header = json.loads(site.broker.client.lindex(queue, 0))["headers"]["dlock"]
     send = header["send"]
     call = digest(f"""work {[queue, None, None]} False "gate":"go","key":"k","retry":[600]""")
-    assert header == {"send": send, "call": call}
+    assert header == {"send": send, "call": call, "key": "k"}
     assert claims() == {
         ("k", f"queued-{call}"): f"0 {result.id}",
         (f"id:{result.id}", "pointer"): json.dumps(["k", f"sending-{send}", f"queued-{call}"]),
@@ -123,8 +123,8 @@ def test_headers_labels_and_claims_of_a_real_call(site):
     until(lambda: not site.store.read("k").holders)
     assert claims() == {
         ("k", f"done-{attempt}"): "original",
-        ("k", f"closed-{tag}"): f"{holder.owner} {result.id}",
-        ("k", f"retry-{tag}"): f"{holder.owner} {result.id}",
+        ("k", f"closed-{tag}"): f"{holder.owner} {holder.label}",
+        ("k", f"retry-{tag}"): f"{holder.owner} {holder.label}",
         (f"id:{result.id}", "pointer"): json.dumps(["k", f"retry-{tag}"]),
     }
 

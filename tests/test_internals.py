@@ -12,6 +12,7 @@ from celery.worker import state
 from celery.worker.control import Panel
 from celery.worker.request import Request
 from kombu import Queue
+from kombu.common import QoS
 
 from celery_dlock import internals
 
@@ -78,6 +79,17 @@ def test_quorum_queues_are_detected(kind):
     app.conf.task_queues = [Queue("q", queue_arguments={"x-queue-type": kind})]
     consumer = SimpleNamespace(app=app, connection=app.connection_for_read("amqp://"))
     assert internals.has_static_prefetch(consumer) == (kind == "quorum")
+
+
+def test_the_prefetch_count_can_be_widened_apart_from_celerys_own():
+    counts = []
+    qos = QoS(lambda prefetch_count: counts.append(prefetch_count), 4)
+    qos.update()
+    internals.prefetch_widener(qos)(10)
+    assert qos.prev != qos.value
+    qos.update()
+    qos.set(2)
+    assert counts == [4, 14, 12]
 
 
 def test_revokes_can_be_observed_on_both_sides(site, monkeypatch):

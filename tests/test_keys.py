@@ -89,6 +89,14 @@ def test_lock_args_choose_what_counts():
     assert key(1, d=1, _args=["more"]) != key(1, d=2, _args=["more"])
 
 
+def test_lock_args_that_a_decorator_hides_are_refused():
+    for hidden in (lambda session, account: None), (lambda *args, **kwargs: None):
+        keys = Keys("t", hidden, ["account"], None, True)
+        with pytest.raises(ConfigurationError, match="pass it by keyword"):
+            keys.key([1], {})
+        assert keys.key([], {"account": 1}) != keys.key([], {"account": 2})
+
+
 class Colour(enum.IntEnum):
     RED = 1
 
@@ -105,6 +113,7 @@ class Colour(enum.IntEnum):
         ("{a:%Y}", datetime.date(2027, 1, 2), "2027"),
         ("{a}", Decimal("1.50"), "1.50"),
         (lambda a: f"x{a}", 1, "x1"),
+        (lambda a: f"{a}", (Colour.RED, {2: 3}), "[1, {'2': 3}]"),
         (lambda b, **_: b, 1, "2"),
         (lambda *args, **_: repr(args), 1, "(1, 2)"),
     ],

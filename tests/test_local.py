@@ -178,6 +178,15 @@ def test_an_eager_call_holds_through_its_hooks_and_its_retries(site):
     assert not list(site.store.survey())
 
 
+def test_a_locked_errback_runs(site):
+    @site.app.task(base=LockedTask, shared=False)
+    def on_error(request, exc, traceback):
+        site.note("errback", id=request.id)
+
+    failed = site.work.apply(["k"], {"fail": 1}, link_error=on_error.s())
+    assert [note.id for note in site.seen("errback")] == [failed.id]
+
+
 def test_a_shared_task_locks_in_the_current_app(dlock):
     @shared_task(base=LockedTask, name="shared")
     def shared(number):

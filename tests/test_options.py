@@ -9,12 +9,13 @@ from celery import Celery, Task
 
 from celery_dlock import ConfigurationError, LockedTask
 from celery_dlock.settings import read_settings
+from harness.app import Order
 
 
-def task_with(**options):
+def task_with(base=LockedTask, **options):
     app = Celery(broker="memory://", set_as_current=False)
 
-    @app.task(base=LockedTask, name="t", shared=False, **options)
+    @app.task(base=base, name="t", shared=False, **options)
     def task(one, two=2):
         return "ran"
 
@@ -72,6 +73,43 @@ def test_a_wrong_option_names_itself_and_the_body_does_not_run(options, message)
     for call in lambda: task(1), lambda: task.apply([1]).get():
         with pytest.raises(ConfigurationError, match=f"Task t: .*{message}"):
             call()
+
+
+def test_a_typo_on_a_base_class_is_found_and_an_attribute_of_ones_own_is_none():
+    assert task_with(unique_id=1)(1) == "ran"
+    with pytest.raises(ConfigurationError, match="Did you mean lock_key"):
+        task_with(base=type("Base", (LockedTask,), {"lock_keys": lambda one: one}))(1)
+
+
+def test_an_async_body_is_refused():
+    async def body():
+        pass
+
+    app = Celery(broker="memory://", set_as_current=False)
+    with pytest.raises(ConfigurationError, match=r"asyncio\.run"):
+        app.task(base=LockedTask, shared=False)(body)()
+
+
+@pytest.mark.parametrize("lock_key", ["o:{order.number}", lambda order: f"o:{order.number}"])
+def test_with_pydantic_a_lock_key_sees_the_model(lock_key):
+    app = Celery(broker="memory://", set_as_current=False)
+
+    @app.task(base=LockedTask, shared=False, pydantic=True, lock_key=lock_key, on_contention="wait")
+    def ship(order: Order | None):
+        return ship.lock.key
+
+    assert ship({"number": 1}) == ship(Order(number=1)) == "o:1"
+
+
+def test_an_annotation_around_run_applies():
+    app = Celery(broker="memory://", set_as_current=False)
+    app.conf.task_annotations = {"*": {"@run": lambda run: lambda self: [run(self)]}}
+
+    @app.task(base=LockedTask, shared=False, bind=True, name="t")
+    def task(self):
+        return self.lock.key
+
+    assert task() == ["t"]
 
 
 def test_reading_options_leaves_celerys_base_class_unbound():

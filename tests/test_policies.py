@@ -130,6 +130,14 @@ def test_a_skip_ends_every_canvas(site):
     body = chord([work.si("k"), work.si("other")], plain.s(tag="after")).delay()
     with pytest.raises(ChordError):
         site.app.AsyncResult(body.id).get(30)
+    with pytest.raises(TaskSkipped):
+        (work.si("k") | group(plain.si(), plain.si())).delay().results[1].get(30)
+    quiet = (work.si("k").set(ignore_result=True) | plain.si()).delay()
+    assert_skipped(site.app.AsyncResult(quiet.id))
+    inner = work.si("k") | group(plain.si(), plain.si()) | plain.si()
+    outer = chord([inner, work.si("other")], plain.si()).delay()
+    with pytest.raises((TaskSkipped, ChordError)):
+        site.app.AsyncResult(outer.id).get(30)
     assert not site.seen("plain")
 
 

@@ -86,8 +86,25 @@ def test_min_hold_closes_the_key_to_fresh_calls_alone(site):
     site.wait_until_free()
     with pytest.raises(TaskSkipped, match="closed for another"):
         site.send().get(30)
+    for _ in range(2):
+        site.work.apply_async(["fixed"], task_id="fixed")
+        until(lambda: site.seen("on_success", id="fixed") and not site.status("fixed").holders)
+    until(lambda: "[fixed] skipped" in site.logs())
     with site.held_elsewhere():
         pass
+
+
+def test_min_hold_does_not_let_waiters_through_that_a_restart_redelivered(site):
+    site.options(lock_min_hold=600, on_contention="wait", acks_late=True)
+    worker = site.worker()
+    site.send().get(30)
+    waiter = site.send()
+    until(lambda: waiter.id in worker.logs())
+    worker.signal("SIGTERM")
+    worker.wait()
+    site.worker(slots=1)
+    assert site.app.tasks["plain"].delay().get(30)
+    assert len(site.seen("start")) == 1
 
 
 def test_min_hold_lets_a_redelivery_pass(site):

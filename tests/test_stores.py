@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kazoo.client import KazooClient
 
+from celery_dlock import StoreUnavailable
 from celery_dlock.locking.ids import new_id
 from celery_dlock.stores import open_store
 from celery_dlock.stores.base import Bid, Claim, Place, View
@@ -13,6 +14,7 @@ from celery_dlock.stores.memory import MemoryStore
 from celery_dlock.stores.relay import Relay, RelayedStore
 from harness.marks import on_both_stores
 from harness.processes import ask, until
+from harness.proxy import Proxy
 from harness.store_suite import StoreSuite, clients_of, take
 
 
@@ -106,6 +108,19 @@ def test_on_zookeeper_each_waiter_watches_only_the_node_before_it(zookeeper_serv
     watched = sorted(line.rpartition("/")[2] for line in watches if prefix in line)
     assert watched == [f"hold-{owner}", "wait-0", "wait-1"]
     for store in stores:
+        store.close()
+
+
+def test_on_zookeeper_a_place_whose_bid_failed_can_still_be_given_up(zookeeper_server):
+    with Proxy(zookeeper_server.port) as link:
+        store = open_store(link.route(zookeeper_server.url), {}, uuid.uuid4().hex, 4)
+        store.stand(Place("k", "1"))
+        link.swallow_request_with(b"the label", then_cut=True)
+        with pytest.raises(StoreUnavailable):
+            store.acquire(Bid("k", "owner", label="the label", rank="1"))
+        link.heal()
+        store.leave("k", "1")
+        assert not any(store.read("k"))
         store.close()
 
 

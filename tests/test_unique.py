@@ -82,6 +82,14 @@ def test_under_wait_sends_during_a_run_give_exactly_one_more(site):
     assert len(site.seen("start")) == 2
 
 
+@pytest.mark.parametrize("options", [{"correlation_id": "request"}, {}])
+def test_a_call_that_has_run_stands_for_no_other_though_the_worker_has_another_key(site, options):
+    site.worker(task_annotations={"work": {"on_contention": "skip", "lock_key": "new:{key}"}})
+    first = site.work.apply_async(["k"], **options)
+    first.get(30)
+    assert site.work.apply_async(["k"], **options).id != first.id
+
+
 def test_a_task_that_sends_itself_keeps_going(site):
     site.worker()
     site.send(send_again=5)

@@ -1,12 +1,14 @@
 """Never in the way: waiting without a slot, in order, and N at a time."""
 
 import pytest
+import redis
 from celery.exceptions import TaskRevokedError
 from kombu import Queue
 
 from celery_dlock import LockTimeout, TaskSkipped
 from harness.marks import on_both_brokers, on_both_stores, on_pools, on_rabbitmq
 from harness.processes import until
+from harness.proxy import Proxy
 from harness.servers import RabbitMQ
 
 
@@ -71,7 +73,7 @@ def test_tasks_on_two_workers_and_locks_share_one_line(site):
 @on_both_stores
 @on_pools("prefork", "threads")
 def test_the_line_moves_when_every_slot_is_blocked_in_lock_behind_its_head(site, pool):
-    site.worker(pool)
+    site.worker(pool, dlock_lease=60)
     with site.held_elsewhere():
         head = site.send(tag="head")
         site.wait_for_line(1)
@@ -84,17 +86,21 @@ def test_the_line_moves_when_every_slot_is_blocked_in_lock_behind_its_head(site,
 
 @on_both_stores
 @on_both_brokers
-def test_a_shutdown_hands_waiters_back(site):
+def test_a_shutdown_hands_waiters_back_before_its_last_task_ends(site):
     first = site.worker()
+    site.app.tasks["plain"].delay(gate="last")
+    site.wait_for("plain")
     with site.held_elsewhere():
         calls = line_up(site, 10)
         site.wait_for_line(10)
         first.signal("SIGTERM")
-        assert first.wait() == 0
+        site.wait_for_line(0)
         site.worker()
         site.wait_for_line(10)
     finish(site, calls)
-    assert sorted(site.tags()) == list(range(10))
+    site.open("last")
+    assert first.wait() == 0
+    assert site.tags() == list(range(10))
 
 
 @on_both_stores
@@ -141,6 +147,32 @@ def test_timeout_revoke_and_expiry_end_a_wait_while_every_slot_is_taken(site):
     assert site.tags() == [None, "last"]
 
 
+def test_a_call_does_not_time_out_on_a_key_that_is_free(site):
+    site.options(lock_wait_timeout=0.2, lock_limit=3)
+    site.worker(slots=1)
+    site.app.tasks["plain"].delay(sleep=1.5)
+    finish(site, line_up(site, 3))
+
+
+def test_the_autoscaler_grows_for_waiters(site):
+    site.options(lock_limit=3)
+    site.worker(slots=1, arguments=["--autoscale=3,1"])
+    calls = [site.send(gate="go") for _ in range(3)]
+    site.wait_for("start", 3, timeout=25)
+    finish(site, calls)
+
+
+def test_a_burst_keeps_its_order_through_an_outage(site, proxy):
+    worker = site.worker(dlock_url=proxy.url)
+    proxy.stall()
+    calls = line_up(site, 5)
+    until(lambda: "lock store is unavailable" in worker.logs())
+    proxy.cut()
+    proxy.heal()
+    finish(site, calls)
+    assert site.tags() == list(range(5))
+
+
 def test_an_eta_holds_no_key_and_no_place(site):
     worker = site.worker()
     late = site.work.apply_async(["k"], {"tag": "late"}, countdown=600)
@@ -184,6 +216,30 @@ def test_a_message_that_goes_round_keeps_its_rank_before_later_ones(site):
         until(lambda: "received" in patient.logs() and site.logs().count("received") > 5)
         until(lambda: [waiter.id for waiter in site.status().waiters][:1] == [first.id])
         site.wait_for_line(2)
+
+
+def test_a_message_goes_round_in_its_own_encoding(site):
+    site.configure(accept_content=["json", "pickle"])
+    raw = redis.Redis.from_url(site.broker.url)
+    worker = site.worker(dlock_requeue_after=0.5)
+    site.hold()
+    options = {"serializer": "pickle", "compression": "zlib", "argsrepr": "(***)"}
+    call = site.work.apply_async(["k"], {"on_retry_die": set()}, **options)
+    until(lambda: worker.logs().count(f"[{call.id}] received") > 2)
+    until(lambda: b"(***)" in b"".join(raw.hvals("unacked")))
+    finish(site, [call])
+
+
+@on_rabbitmq
+def test_a_message_is_not_acknowledged_for_one_that_never_arrived(site):
+    with Proxy(site.broker.port) as link:
+        worker = site.worker(broker_write_url=link.route(site.broker.url), dlock_requeue_after=0.5)
+        site.hold()
+        call = site.send()
+        until(lambda: worker.logs().count(f"[{call.id}] received") > 1)
+        link.swallow_request_with(call.id.encode())
+        until(lambda: link.requests_lost)
+        finish(site, [call])
 
 
 def test_a_wait_outlasts_the_consumer_timeout_of_rabbitmq(site):

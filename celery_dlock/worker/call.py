@@ -6,23 +6,21 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from kombu.serialization import registry
+
 from celery_dlock import internals
-from celery_dlock.headers import publish_with, read_header
+from celery_dlock.headers import publish_with, read_header, rejections
 from celery_dlock.locking.line import Waiter, rank_like
 from celery_dlock.options import Options
 from celery_dlock.worker.trace import ORDERS, Orders
-
-# A pooled connection may be stale, but the consumer must not wait for a broker that is down.
-_ONCE_MORE: dict[str, Any] = {
-    "retry": True,
-    "retry_policy": {"max_retries": 1, "interval_start": 0},
-}
 
 
 class Call:
     key = ""
     waiter: Waiter | None = None
     is_first_try = True
+    is_leaving = False
+    """The courier has it."""
     not_before = 0.0
     """It stays out of the line until then."""
     next_look = 0.0
@@ -60,7 +58,12 @@ class Call:
     def give_orders(self, launch: int, pipe: str, out_of_time: bool) -> None:
         first = self.is_first_try
         known = (self.key, self.rank, 0 if first else self.waited, monotonic(), first)
-        self.request.request_dict[ORDERS] = tuple(Orders(launch, pipe, *known, out_of_time))
+        self._orders: list[Any] = list(Orders(launch, pipe, *known, out_of_time))
+        self.request.request_dict[ORDERS] = self._orders
+
+    def recall(self) -> None:
+        """Reaches a request queued in a pool that shares our memory. Prefork drops its own."""
+        self._orders[:] = Orders(*self._orders)._replace(is_recalled=True)
 
     def back_off(self) -> float:
         options = self.options
@@ -68,17 +71,24 @@ class Call:
         ceiling = min(options.retry_delay * 2 ** min(self.header.tries, 40), longest)
         return random.uniform(ceiling / 2, ceiling)
 
-    def send_round(self, delay: float = 0) -> None:
-        """Publish the same attempt again, and only then let go of this message."""
+    def publish_again(self, delay: float, **options: Any) -> None:
+        """The same attempt, in the same encoding, with its rank and the time that it has waited."""
         request = self.request
         # Durations, not times, so that no two workers' clocks are compared.
         header = self.header._replace(
             rank=self.rank,
             waited=self.waited + delay,
+            rejections=rejections(request.request_dict, self.header),
             tries=self.header.tries + 1,
             redelivered=self.header.redelivered or bool(request.delivery_info["redelivered"]),
         )
         signature = request.task.signature_from_request(internals.context_of(request))
-        options = {"countdown": delay or None, "ignore_result": request.ignore_result}
-        publish_with(header, request.id, signature.apply_async, **options | _ONCE_MORE)
-        request.acknowledge()
+        options |= {
+            "countdown": delay or None,
+            "argsrepr": request.argsrepr,
+            "kwargsrepr": request.kwargsrepr,
+            "ignore_result": request.ignore_result,
+            "serializer": registry.type_to_name[request.message.content_type],
+            "compression": request.message.headers.get("compression"),
+        }
+        publish_with(header, request.id, signature.apply_async, **options)

@@ -5,6 +5,7 @@ the store on the consumer's thread.
 """
 
 import os
+import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +19,13 @@ from typing import Any
 from celery_dlock import internals
 from celery_dlock.attempt import Action, Verdict
 from celery_dlock.errors import StoreUnavailable
-from celery_dlock.locking.events import emit, logger
-from celery_dlock.obstacles import IN_LINE
+from celery_dlock.locking.events import emit
+from celery_dlock.obstacles import IN_LINE, PROBE
 from celery_dlock.runtime import runtime_of
+from celery_dlock.stores.base import Claim
 from celery_dlock.task import LockedTask
 from celery_dlock.worker.call import Call
+from celery_dlock.worker.courier import Courier
 from celery_dlock.worker.launch import Launch
 from celery_dlock.worker.loop import Loop
 from celery_dlock.worker.parking import Parking
@@ -30,6 +33,7 @@ from celery_dlock.worker.prefetch import Prefetch, prefetch_of
 
 REVIEW_EVERY = 0.25
 FOLLOWER_LOOKS_EVERY = 1.0
+MAX_LEAVING = 50
 
 
 class Gate:
@@ -50,7 +54,9 @@ class Gate:
         self._former_ranks: dict[str, str] = {}
         self._next_start: dict[str, float] = {}
         self._connected_at: float | None = None
-        self._is_probing = self._broker_refuses = False
+        self._is_probing = False
+        self._courier = Courier(consumer.app)
+        self._leaving = 0
         self._closed = threading.Event()
         self.errands = ThreadPoolExecutor(1, "dlock-errands")
         threading.Thread(target=self._tick, name="dlock-gate", daemon=True).start()
@@ -65,21 +71,29 @@ class Gate:
             self._parking, self._connected_at = self._new_parking(prefetch), monotonic()
             self._loop.attach()
 
-    def disconnect(self) -> None:
+    def disconnect(self, for_good: bool) -> None:
         """The broker takes back what we have not acknowledged, so forget it."""
         with self._loop.lock:
-            self._loop.read_starts()
             self._connected_at = None
             self._put_off.clear()
+            parked = sorted(self._parking, key=lambda call: call.arrived)
             self._orphans |= dict.fromkeys(self._parking.close())
             self._parking = self._new_parking(Prefetch(self._consumer, 0))
+            self._loop.detach()
+            for call, _ in self._launches.values():
+                call.recall()
             for call in self._orphans:
                 internals.unreserve(call.request, forget=True)
             self._former_ranks = {call.request.id: call.rank for call in self._orphans}
+        if for_good and parked:
+            # The channel closes only after the last task has ended, which may take hours.
+            with suppress(*self._consumer.connection_errors, *self._consumer.channel_errors):
+                internals.hand_back(self._consumer, [call.request for call in parked])
 
     def close(self) -> None:
         self._closed.set()
         self._loop.close()
+        self._courier.close()
         self.errands.shutdown(wait=False)
 
     def admit(self, request: Any) -> None:
@@ -114,6 +128,8 @@ class Gate:
 
     def _launch(self, call: Call) -> None:
         self._prepare_launch(call)
+        for autoscale in self._consumer.on_task_message:
+            autoscale(call.request)
         self._loop.launch(partial(self._to_pool, call.request))
 
     def _on_start(self, number: int) -> None:
@@ -152,7 +168,7 @@ class Gate:
         if verdict.action is Action.PUT_OFF:
             self._parking.leave_line(call)
             self._keeper.report_outage(verdict.reason)
-            self._put_off.append(call)
+            self._put_off += [call, *self._parking.followers(call)]
         elif call.time_left <= 0 and verdict.action is not Action.FOLLOW:
             self._time_out(call)
         elif verdict.action is Action.RETRY:
@@ -181,13 +197,18 @@ class Gate:
 
     def _send_round(self, call: Call, delay: float = 0) -> None:
         self._parking.leave_line(call)
-        try:
-            call.send_round(max(delay, 0))
-        except Exception as error:
-            logger.warning("%s waits here: the broker did not take it. %r", call.request.id, error)
-            call.not_before, self._broker_refuses = monotonic() + delay, True
-        else:
+        call.is_leaving = True
+        self._leaving += 1
+        self._courier.take(call, max(delay, 0), partial(self._loop.call, self._on_sent, call))
+
+    def _on_sent(self, call: Call, was_taken: bool) -> None:
+        call.is_leaving = False
+        self._leaving -= 1
+        if not was_taken:
+            call.not_before = monotonic()
+        elif call in self._parking:
             self._forget(call)
+            call.request.acknowledge()
 
     def _forget(self, call: Call) -> None:
         self._parking.leave_line(call)
@@ -215,7 +236,7 @@ class Gate:
         if self._connected_at is None:
             return
         self._restore_orphans()
-        now, self._broker_refuses = monotonic(), False
+        now = monotonic()
         for number, (call, _) in list(self._launches.items()):
             # A request that was revoked in the pool's queue, or flushed from it, calls nobody back.
             was_flushed = call.arrived < min(
@@ -224,13 +245,14 @@ class Gate:
             if call.request.acknowledged or was_flushed:
                 self._on_end(number, None)
         for call in self._parking:
-            self._review_parked(call, now)
-        while len(self._parking) > self._settings.max_waiting and not self._broker_refuses:
+            if not call.is_leaving:
+                self._review_parked(call, now)
+        for _ in range(len(self._parking) - self._leaving - self._settings.max_waiting):
             self._send_round(self._parking.most_junior())
         self._parking.make_room()
         if self._put_off and not self._is_probing:
             self._is_probing = True
-            self.errands.submit(self._probe)
+            self.errands.submit(self._probe, random.choice(self._put_off).key)
 
     def _review_parked(self, call: Call, now: float) -> None:
         if call.request.revoked():
@@ -240,19 +262,20 @@ class Gate:
         elif call.not_before and now >= call.not_before:
             call.not_before = 0
             self._parking.join_line(call)
-        elif now - call.arrived > self._settings.requeue_after and not self._broker_refuses:
+        elif now - call.arrived > self._settings.requeue_after and self._leaving < MAX_LEAVING:
             self._send_round(call)
 
-    def _probe(self) -> None:
+    def _probe(self, key: str) -> None:
         with suppress(StoreUnavailable):
-            self._keeper.store.ticket()
+            # A write, because a full or read-only server answers all else.
+            self._keeper.store.write(key, [Claim(PROBE, ttl=0.001)])
             self._loop.call(self._readmit)
         self._is_probing = False
 
     def _readmit(self) -> None:
         calls, self._put_off = self._put_off, []
         for call in sorted(calls, key=lambda call: call.arrived):
-            if call in self._parking and not self._must_wait(call):
+            if call in self._parking and not call.is_leaving and not self._must_wait(call):
                 self._launch(call)
 
     def _restore_orphans(self) -> None:

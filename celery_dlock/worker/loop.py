@@ -42,7 +42,7 @@ class Loop:
         self.pipe = str(folder / "starts")
         self._consumer = consumer
         self._jobs: deque[Callable[[], object]] = deque()
-        self._is_awake = self._is_closed = False
+        self._is_turning = self._is_awake = self._is_closed = False
         self._launcher = ThreadPoolExecutor(1, "dlock-launcher")
         os.mkfifo(self.pipe, 0o600)
         self._descriptor = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
@@ -54,7 +54,15 @@ class Loop:
         """After each connect, because a lost connection resets the event loop."""
         if hub := self._consumer.hub:
             hub.add_reader(self._descriptor, self._run_jobs)
-            self._wake()
+            self._is_turning = True
+
+    def detach(self) -> None:
+        """The event loop has stopped, perhaps for good, so nothing may wait for it."""
+        with self.lock:
+            self._is_turning = False
+            self.read_starts()
+            while self._jobs:
+                self._run(self._jobs.popleft())
 
     def close(self) -> None:
         self._is_closed = True
@@ -63,7 +71,7 @@ class Loop:
 
     def call(self, function: Callable[..., object], *args: object) -> None:
         """From any thread."""
-        if self._consumer.hub:
+        if self._is_turning:
             self._jobs.append(partial(function, *args))
             if not self._is_awake:
                 self._wake()
@@ -111,7 +119,7 @@ class Loop:
         try:
             job()
         except Exception as error:
-            if self._consumer.hub and isinstance(error, self._consumer.connection_errors):
+            if self._is_turning and isinstance(error, self._consumer.connection_errors):
                 raise
             logger.exception("Admitting a locked task failed.")
 

@@ -60,12 +60,16 @@ class Parking:
             return False
         return True
 
+    def followers(self, call: Call) -> list[Call]:
+        """If the call is a scout, it is one no longer, and these were kept behind it."""
+        if self._scouts.get(call.key, (None,))[0] is not call:
+            return []
+        return [c for c in self._scouts.pop(call.key)[1] if c in self._calls and not c.is_leaving]
+
     def report(self, call: Call) -> None:
         """A launched call has its key, its place or its end."""
-        if self._scouts.get(call.key, (None,))[0] is call:
-            for follower in self._scouts.pop(call.key)[1]:
-                if follower in self._calls:
-                    self.join_line(follower)
+        for follower in self.followers(call):
+            self.join_line(follower)
 
     def join_line(self, call: Call) -> None:
         if not call.waiter:
@@ -86,7 +90,7 @@ class Parking:
 
     def most_junior(self) -> Call:
         """The call that loses least by a trip through the broker."""
-        newest = next(reversed(self._calls))
+        newest = next(call for call in reversed(self._calls) if not call.is_leaving)
         last = self._line.last(newest.key)
         return self._in_line[last.key][last] if last else newest
 

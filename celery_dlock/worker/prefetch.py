@@ -16,18 +16,13 @@ class Prefetch:
     def __init__(self, consumer: Any, most: int) -> None:
         self._consumer = consumer
         self._most = most
-        self._extra = 0
+        self._widen = internals.prefetch_widener(consumer.qos) if most else None
 
     def add(self, call: Call, waiting: int) -> None:
-        qos, before = self._consumer.qos, self._consumer.qos.value
-        if (more := min(waiting, self._most) - self._extra) > 0:
-            # `worker_eta_task_limit` may cap the increase, so count what it really was.
-            self._extra += max(qos.increment_eventually(more) - before, 0)
+        if self._widen:
+            self._widen(min(waiting, self._most))
 
-    def discard(self, call: Call, waiting: int) -> None:
-        if self._extra > waiting:
-            self._consumer.qos.decrement_eventually(self._extra - waiting)
-            self._extra = waiting
+    discard = add
 
     def reopen(self, waiting: int) -> None:
         """Only a static window needs this."""

@@ -91,7 +91,7 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def stop(self, consumer: Any) -> None:
         if gate := _gates.get(consumer.app):
-            gate.disconnect()
+            gate.disconnect(for_good=consumer.blueprint.state != bootsteps.RUN)
 
     shutdown = stop
 

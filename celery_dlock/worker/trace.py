@@ -3,8 +3,7 @@
 from time import monotonic
 from typing import Any, NamedTuple
 
-from celery import Task, states
-from celery.app.task import Context
+from celery import Task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 
 from celery_dlock import internals
@@ -13,12 +12,13 @@ from celery_dlock.errors import StoreUnavailable, TaskSkipped
 from celery_dlock.local import under
 from celery_dlock.locking.events import emit, logger
 from celery_dlock.worker.loop import report_start
+from celery_dlock.worker.skip import store_skip, stores_errors
 
 ORDERS = "dlock_orders"
 
 
 class Orders(NamedTuple):
-    """What the main process knows of a call. It travels to the pool as a plain tuple."""
+    """What the main process knows of a call. It travels to the pool as a plain list."""
 
     launch: int = 0
     pipe: str = ""
@@ -28,6 +28,8 @@ class Orders(NamedTuple):
     launched: float = 0
     is_first_try: bool = True
     is_out_of_time: bool = False
+    is_recalled: bool = False
+    """The broker has taken the message back, so a copy will come and nobody would know."""
 
 
 def locked_tracer(task: Task, trace: internals.Tracer) -> internals.Tracer:
@@ -54,6 +56,8 @@ def _take(
     attempt: Attempt, orders: Orders, args: Any, kwargs: Any, request: dict[str, Any]
 ) -> Verdict | None:
     """None if Celery is to go on: to the body, or to `attempt.error`."""
+    if orders.is_recalled:
+        return Verdict(Action.WAIT, orders.key)
     try:
         attempt.prepare(args, kwargs, orders.key)
         _note_circumstances(attempt, orders, request)
@@ -67,7 +71,7 @@ def _take(
         attempt.error = StoreUnavailable(str(error))
         return None
     except TaskSkipped as skipped:
-        _store_skip(attempt, request, skipped)
+        store_skip(attempt.task, attempt.id, request, skipped)
         return Verdict(Action.SKIP, attempt.key)
     except Exception as error:
         attempt.error = error
@@ -86,48 +90,23 @@ def _take(
     if orders.is_first_try:
         emit("contended", attempt.key, attempt.task.name, attempt.id, reason=verdict.reason)
     if verdict.action is Action.SKIP:
-        _store_skip(attempt, request, attempt.skipped(verdict))
+        store_skip(attempt.task, attempt.id, request, attempt.skipped(verdict))
     return verdict
 
 
 def _note_circumstances(attempt: Attempt, orders: Orders, request: dict[str, Any]) -> None:
-    task = attempt.task
+    task, attempt.has_tried = attempt.task, not orders.is_first_try
     in_pool_queue = monotonic() - orders.launched if orders.launch else 0
     attempt.may_have_copies = bool(
         task.acks_late
+        or task.rate_limit
         or attempt.redelivered
         or request.get("eta")
-        or not orders.is_first_try
+        or attempt.has_tried
         or in_pool_queue > attempt.settings.visibility_timeout / 2
     )
     in_canvas = any(map(request.get, ("chain", "chord", "callbacks", "errbacks")))
-    attempt.is_remote = in_canvas or _stores_errors(task, request)
-
-
-def _stores_errors(task: Task, request: dict[str, Any]) -> bool:
-    ignored = request.get("ignore_result")
-    wanted = not (task.ignore_result if ignored is None else ignored)
-    return (wanted or task.store_errors_even_if_ignored) and internals.stores_results(task.backend)
-
-
-def _store_skip(attempt: Attempt, request: dict[str, Any], skipped: TaskSkipped) -> None:
-    task, backend, context = attempt.task, attempt.task.backend, Context(request)
-    store = _stores_errors(task, request)
-    try:
-        if store and internals.shares_results(backend):
-            # The same id may have run before.
-            store = backend.get_state(attempt.id) not in states.READY_STATES
-        # Unlike `mark_as_revoked`, this also ends the rest of a chain.
-        backend.mark_as_failure(
-            attempt.id,
-            skipped,
-            request=context,
-            store_result=store,
-            call_errbacks=False,
-            state=states.REVOKED,
-        )
-    except Exception:
-        logger.exception("The result backend did not take the skip of %s.", attempt.id)
+    attempt.is_remote = in_canvas or stores_errors(task, request)
 
 
 def _was_requeued(outcome: Any) -> bool:

@@ -12,14 +12,14 @@ class Proxy:
     def __init__(self, target_port, delay=0):
         self._delay = delay
         self.port = free_port()
-        self.replies_lost = 0
+        self.replies_lost = self.requests_lost = 0
         self._target = ("127.0.0.1", target_port)
         self._listener = socket.create_server(("127.0.0.1", self.port), backlog=512)
         self._sockets = set()
         self._flowing = threading.Event()
         self._flowing.set()
         self._refusing = False
-        self._marker = None
+        self._marker = self._swallowed = None
         self._doomed = set()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -47,6 +47,10 @@ class Proxy:
         """The next request with these bytes gets through, and its connection dies unanswered."""
         self._marker, self._then_cut = marker, then_cut
 
+    def swallow_request_with(self, marker, then_cut=False):
+        """The next request with these bytes is not passed on, and its connection dies."""
+        self._swallowed, self._then_cut = marker, then_cut
+
     def _accept(self):
         with suppress(OSError):
             while True:
@@ -69,6 +73,12 @@ class Proxy:
                 self._flowing.wait()
                 if source in self._doomed:
                     self.replies_lost += 1
+                    if self._then_cut:
+                        self.cut()
+                    break
+                if is_request and self._swallowed and self._swallowed in data:
+                    self._swallowed = None
+                    self.requests_lost += 1
                     if self._then_cut:
                         self.cut()
                     break

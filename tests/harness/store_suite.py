@@ -166,7 +166,7 @@ class StoreSuite:
 
         def contend(store):
             while len(tokens) < 100:
-                bid = Bid("k", new_id())
+                bid = Bid("k", new_id(), barriers=["absent"] * (len(tokens) % 2))
                 if isinstance(token := store.acquire(bid), int):
                     assert inside.acquire(blocking=False)
                     tokens.append(token)

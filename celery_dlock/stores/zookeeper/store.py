@@ -4,6 +4,7 @@
 A waiter watches the place before its own, and only the first watches the holders.
 """
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,17 +47,18 @@ class ZooKeeperStore(Store):
         self._tree = Tree(session, prefix)
         self._claims, self._folder = self._tree.claims, self._tree.folder
         self._nodes: dict[str, _Node] = {}
+        self._changing: set[str] = set()
+        self._changed = threading.Condition()
         self._prepared_in = -1
         self._sweeping: Iterator[int] = iter(())
         self.address = session.address
         self.lease = lease
 
     def acquire(self, bid: Bid) -> int | View:
-        return self._run(self._acquire, bid)
+        return self._change(self._acquire, f"{self._folder(bid.key)}/{HOLD}{bid.owner}", bid)
 
-    def _acquire(self, bid: Bid) -> int | View:
+    def _acquire(self, path: str, bid: Bid) -> int | View:
         folder = self._folder(bid.key)
-        path = f"{folder}/{HOLD}{bid.owner}"
         first_try = path not in self._nodes
         node = self._nodes[path] = _Node(monotonic())
         token = None
@@ -76,6 +78,8 @@ class ZooKeeperStore(Store):
                     return view
                 creation = self._create(bid, path, children is not None, children or ())
             token = self._verify(bid, path, creation)
+            if WAIT + bid.rank in (children or ()) and creation:
+                self._nodes.pop(f"{folder}/{WAIT}{bid.rank}", None)
         if bid.claims:
             self._claims.write(bid.key, bid.claims)
         return token
@@ -87,7 +91,6 @@ class ZooKeeperStore(Store):
             transaction.create(folder)
         if WAIT + bid.rank in others:
             transaction.delete(f"{folder}/{WAIT}{bid.rank}")
-            self._nodes.pop(f"{folder}/{WAIT}{bid.rank}", None)
         transaction.create(path, ephemeral=True)
         # Of all the steps of a transaction, only this one answers with the zxid.
         transaction.set_data(path, bid.label.encode())
@@ -158,7 +161,7 @@ class ZooKeeperStore(Store):
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
         if claims:
             self.write(key, claims)
-        self._run(self._remove, f"{self._folder(key)}/{HOLD}{owner}")
+        self._change(self._remove, f"{self._folder(key)}/{HOLD}{owner}")
 
     def _remove(self, path: str) -> None:
         folder, node = path.rpartition("/")[0], self._nodes.get(path)
@@ -187,10 +190,10 @@ class ZooKeeperStore(Store):
         return int(stat.mzxid)
 
     def stand(self, place: Place) -> float:
-        return 0 if self._run(self._stand, place) else self.lease
-
-    def _stand(self, place: Place) -> bool:
         path = f"{self._folder(place.key)}/{WAIT}{place.rank}"
+        return 0 if self._change(self._stand, path, place) else self.lease
+
+    def _stand(self, path: str, place: Place) -> bool:
         node = self._nodes.setdefault(path, _Node(0))
         node.renewed, previous = monotonic(), node.place
         node.on_event = node.on_event or (lambda _: self._inboxes.put(place.inbox, path))
@@ -232,7 +235,7 @@ class ZooKeeperStore(Store):
 
     def leave(self, key: str, rank: str) -> None:
         if (path := f"{self._folder(key)}/{WAIT}{rank}") in self._nodes:
-            self._run(self._remove, path)
+            self._change(self._remove, path)
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         paths = self._inboxes.take(inbox, timeout)
@@ -255,7 +258,7 @@ class ZooKeeperStore(Store):
         # The session outlives those whom it serves, so their nodes need a lease of their own.
         for path, node in list(self._nodes.items()):
             if monotonic() - node.renewed > self.lease:
-                self._run(self._remove, path)
+                self._change(self._remove, path)
         # Enough reads to keep up with the writes, however many claims are alive.
         budget, self._claims.written = SWEEP_NODES + 2 * self._claims.written, 0
         for nodes in self._sweeping:
@@ -276,6 +279,18 @@ class ZooKeeperStore(Store):
     def close(self) -> None:
         self._session.close()
         self._inboxes.unsettle()
+
+    def _change(self, operation: Callable[..., T], path: str, *args: object) -> T:
+        """One at a time for a node: a removal that overtook its creation would leave an orphan."""
+        with self._changed:
+            self._changed.wait_for(lambda: path not in self._changing)
+            self._changing.add(path)
+        try:
+            return self._run(operation, path, *args)
+        finally:
+            with self._changed:
+                self._changing.discard(path)
+                self._changed.notify_all()
 
     def _run(self, operation: Callable[..., T], *args: object) -> T:
         self._prepare()

@@ -1,0 +1,51 @@
+"""Shows a skip in the result backend, for the call and for all that waits on it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from celery import Task, states
+from celery.app.task import Context
+
+from celery_dlock import internals
+from celery_dlock.errors import TaskSkipped
+from celery_dlock.locking.events import logger
+
+
+def stores_errors(task: Task, request: dict[str, Any]) -> bool:
+    ignored = request.get("ignore_result")
+    wanted = not (task.ignore_result if ignored is None else ignored)
+    return (wanted or task.store_errors_even_if_ignored) and internals.stores_results(task.backend)
+
+
+def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskSkipped) -> None:
+    backend, store = task.backend, stores_errors(task, request)
+    try:
+        if store and internals.shares_results(backend):
+            # The same id may have run before.
+            store = backend.get_state(task_id) not in states.READY_STATES
+        # Unlike `mark_as_revoked`, this also tells a chord at the end of the chain.
+        options = {"store_result": store, "call_errbacks": False, "state": states.REVOKED}
+        backend.mark_as_failure(task_id, skipped, request=Context(request), **options)
+        # Celery does not go into groups, and stores nothing if this task ignores its result.
+        for link in request.get("chain") or ():
+            for later in _calls_in(link):
+                context = Context(later, id=later["task_id"])
+                backend.store_result(context.id, skipped, states.REVOKED, request=context)
+    except Exception:
+        logger.exception("The result backend did not take the skip of %s.", task_id)
+
+
+def _calls_in(canvas: Any, is_nested: bool = False) -> Iterator[dict[str, Any]]:
+    """The options of each call in a signature, or in a list of them."""
+    if not isinstance(canvas, dict):
+        for member in canvas or ():
+            yield from _calls_in(member, True)
+    elif canvas.get("subtask_type"):
+        for part in "tasks", "header", "body":
+            yield from _calls_in(canvas["kwargs"].get(part), True)
+        yield from _calls_in(canvas["options"].get("chord"), True)
+    else:
+        if (options := canvas["options"]).get("task_id"):
+            yield options
+        if is_nested:
+            yield from _calls_in(options.get("chord"), True)
