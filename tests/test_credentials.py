@@ -113,7 +113,7 @@ def test_a_password_opens_a_port_and_a_unix_socket(folder):
 
 
 @pytest.mark.parametrize("scheme", ["redis", "sentinel", "redis+cluster", "zookeeper"])
-@pytest.mark.parametrize("password", [f"{SECRET}/x", f"1/{SECRET}", f"1#{SECRET}", f"[{SECRET}]"])
+@pytest.mark.parametrize("password", [f"{SECRET}/x", f"12/{SECRET}", f"12#{SECRET}", f"[{SECRET}]"])
 def test_a_password_that_is_not_percent_encoded_is_never_shown(scheme, password):
     url = f"{scheme}://127.0.0.1:{password}@127.0.0.1:1"
     options = {"master_name": "m"} if scheme == "sentinel" else {}

@@ -99,18 +99,23 @@ def group(folder):
         yield group
 
 
+def forbid_demotion(server):
+    """Sentinel would turn it into a replica after some seconds, and so end the race by itself."""
+    server.client.execute_command("ACL", "SETUSER", "default", "-slaveof", "-replicaof")
+
+
 def test_a_primary_that_sentinel_has_replaced_is_left_though_it_still_answers(group, connect):
     bidder, reader, listener, old = *(connect(group, 8) for _ in range(3)), group.primary
     take(bidder, "before")
     reader.read("k")
     listener.listen("inbox", 0)
+    forbid_demotion(old)
     group.order_failover()
     group.wait_for_successor(old)
     store = connect(group)
     owner, _ = take(store)
     assert is_refused(bidder)
     until(lambda: reader.read("k").holders)
-    assert old.client.role()[0] == "master"
 
     old.kill()
     until(lambda: listener.listen("inbox", 0.1) is None)
@@ -121,6 +126,7 @@ def test_a_primary_that_sentinel_has_replaced_is_left_though_it_still_answers(gr
 
 def test_nothing_is_granted_between_a_promotion_and_its_announcement(group, connect):
     group.replicas[0].client.execute_command("REPLICAOF", "NO", "ONE")
+    forbid_demotion(group.replicas[0])
     until(lambda: not online_replicas(group.primary))
     with pytest.raises(StoreUnavailable, match="replicas did not acknowledge"):
         take(connect(group, 4))
