@@ -21,7 +21,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser("make soak ARGS=", description=__doc__)
     parser.add_argument("--store", choices=STORES, action="append", help="default: each in turn")
     parser.add_argument("--runs", type=int, default=100_000, help="at least this many runs")
-    parser.add_argument("--faults", type=int, default=200, help="at least this many faults")
+    parser.add_argument("--faults", type=int, default=200, help="this many faults")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--lease", type=float, default=4, help="in seconds")
     parser.add_argument("--rate", type=float, default=200, help="most calls a second")

@@ -4,6 +4,7 @@ import threading
 import time
 import uuid
 from contextlib import ExitStack, closing, suppress
+from itertools import islice
 from random import Random
 
 import psutil
@@ -40,18 +41,17 @@ def soak(
         stack.callback(runtime.close, app)
         traffic = stack.enter_context(closing(Traffic(app, history, path, Random(seed), rate)))
         nemesis = STORES[store](group, workers, traffic, history, Random(seed))
-        schedule = nemesis.schedule() if isinstance(faults, int) else iter(faults)
-        wanted = faults if isinstance(faults, int) else len(faults)
+        schedule = list(islice(nemesis.schedule(), faults)) if isinstance(faults, int) else faults
 
         with closing(_Gauge(workers[1:], history)):
             traffic.start()
             inflicted = 0
-            while inflicted < wanted or traffic.runs < runs:
+            while inflicted < len(schedule) or traffic.runs < runs:
                 if traffic.error:
                     raise traffic.error
                 time.sleep(lease / 8)
-                if fault := next(schedule, None):
-                    inflicted += 1
+                if inflicted < len(schedule):
+                    fault, inflicted = schedule[inflicted], inflicted + 1
                     say(f"{store}: {traffic.runs} runs, fault {inflicted}: {fault}")
                     nemesis.inflict(fault)
                 for worker in workers:
