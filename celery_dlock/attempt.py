@@ -12,7 +12,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_dlock import promises
 from celery_dlock.canonical import digest
-from celery_dlock.errors import LockTimeout, StoreUnavailable, TaskSkipped
+from celery_dlock.errors import LockLost, LockTimeout, StoreUnavailable, TaskSkipped
 from celery_dlock.headers import read_header, rejections
 from celery_dlock.locking.blocking import Turns
 from celery_dlock.locking.events import emit
@@ -76,7 +76,7 @@ class Attempt:
         )
         self.identity = digest(identity) if request else ""
         self._label = ""
-        self._has_ended = False
+        self._has_ended = self._was_cut_short = False
 
     def prepare(self, args: Any, kwargs: Any, key: str = "") -> None:
         self.options: Options = self.task.lock_options
@@ -190,6 +190,9 @@ class Attempt:
             if self.options.interrupts:
                 return run_interruptibly(self.hold, body, args, kwargs)
             return body(*args, **kwargs)
+        except LockLost:
+            self._was_cut_short = True
+            raise
         finally:
             # Celery shows the result before we release, and who has seen it must not be skipped.
             if self.is_remote and self.hold and not self.hold.lost:
@@ -215,7 +218,7 @@ class Attempt:
         if self._has_ended or not self.key:
             return
         self._has_ended = True
-        claims = self._record() if finished else []
+        claims = self._record() if finished and not self._was_cut_short else []
         with suppress(*_HARMLESS):
             if self.hold:
                 self.keeper.release(self.hold, claims)

@@ -25,7 +25,7 @@ class _Encoder(JSONEncoder):
         if isinstance(value, BaseException | TracebackType):
             return {"__type__": type(value).__name__, "__value__": str(getattr(value, "args", ""))}
         try:
-            return super().default(value)
+            return super().default(value)  # type: ignore[no-untyped-call]
         except TypeError:
             if hasattr(value, "model_dump"):
                 return value.model_dump(mode="json")

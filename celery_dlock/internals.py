@@ -1,6 +1,7 @@
 """All that we use of Celery and kombu beyond their documented interface.
 
-tests/test_internals.py pins each of these on the oldest and the newest Celery.
+tests/test_internals.py pins these on the oldest and the newest Celery, but for `hand_back`,
+`survive_lost_redis`, `validates_models` and `current_app`, which tests of their effect pin.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -135,6 +136,16 @@ def validates_models(function: Any) -> bool:
     while function and getattr(function, "__globals__", {}).get("__name__") != Celery.__module__:
         function = getattr(function, "__wrapped__", None)
     return function is not None
+
+
+def wake_often(connection: Any, is_busy: Callable[[], bool]) -> None:
+    """Without an event loop, the consumer does what it is asked only between sleeps of 2 s."""
+    drain = connection.drain_events
+
+    def drain_events(timeout: float | None = None) -> Any:
+        return drain(timeout=min(timeout, 0.05) if timeout and is_busy() else timeout)
+
+    connection.drain_events = drain_events
 
 
 def survive_lost_redis(consumer: Any) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from celery import Celery
 
+from celery_dlock import native
 from celery_dlock.locking.keeper import Keeper
 from celery_dlock.settings import Settings, read_settings
 
@@ -17,6 +18,7 @@ class Runtime(NamedTuple):
 
 _runtimes: dict[Celery, Runtime] = {}
 _inherited: list[Runtime] = []
+_opening = native.mutex()
 stand_in: Keeper | None = None
 """Serves every app while `celery_dlock.testing` says so."""
 
@@ -29,7 +31,12 @@ def runtime_of(app: Celery) -> Runtime:
     except KeyError:
         settings = read_settings(app)
         # Nothing has connected yet, so a thread that loses this race leaves nothing behind.
-        return _runtimes.setdefault(app, Runtime(settings, Keeper(settings.open_store())))
+        fresh = Runtime(settings, Keeper(settings.open_store()))
+        with _opening:
+            # A spawned child has two copies of its app, and one must re-enter the other's holds.
+            same = (runtime for runtime in _runtimes.values() if runtime.settings == settings)
+            _runtimes[app] = next(same, fresh)
+            return _runtimes[app]
 
 
 def install(app: Celery, runtime: Runtime) -> None:
@@ -37,7 +44,7 @@ def install(app: Celery, runtime: Runtime) -> None:
 
 
 def close(app: Celery) -> None:
-    if runtime := _runtimes.pop(app, None):
+    if (runtime := _runtimes.pop(app, None)) and runtime not in _runtimes.values():
         runtime.keeper.close()
 
 
@@ -48,6 +55,8 @@ def _close_all() -> None:
 
 
 def _start_afresh() -> None:
+    global _opening
+    _opening = native.mutex()
     # Closing a parent's client, or letting it be collected, could end the parent's session.
     _inherited.extend(_runtimes.values())
     _runtimes.clear()

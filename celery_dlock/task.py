@@ -6,9 +6,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from celery import Celery, Task
+from celery.exceptions import OperationalError, Reject
 
 from celery_dlock import internals, local, sending, wiring
 from celery_dlock.attempt import current
+from celery_dlock.errors import LockLost
 from celery_dlock.locking.hold import Hold
 from celery_dlock.options import Options, read_options
 from celery_dlock.worker.trace import locked_tracer
@@ -80,6 +82,17 @@ class LockedTask(Task):  # type: ignore[misc]
         from django.db import transaction
 
         transaction.on_commit(partial(self.apply_async, *args, **options))
+
+    def retry(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().retry(*args, **kwargs)
+        except Reject as rejection:
+            # Celery drops a call whose retry it cannot publish, and takes our interrupt for that.
+            if isinstance(rejection.reason, LockLost):
+                raise rejection.reason from None
+            if self.acks_late and isinstance(rejection.reason, OperationalError):
+                raise Reject(rejection.reason, requeue=True) from None
+            raise
 
     def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
         # Celery calls only the hooks that a class defines.

@@ -2,12 +2,15 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from celery.result import AsyncResult
 from hypothesis import HealthCheck, settings
 
 from harness.proxy import Proxy
 from harness.servers import RabbitMQ, Redis, ZooKeeper
 from harness.site import Site
 
+# Collected inside a pub/sub call, a result deadlocks redis-py 5.
+del AsyncResult.__del__
 pytest.register_assert_rewrite("harness.store_suite")
 settings.register_profile(
     "seeded",

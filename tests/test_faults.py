@@ -115,7 +115,7 @@ def test_a_task_that_is_acknowledged_early_does_not_run_again_after_a_crash(site
 def test_a_warm_shutdown_keeps_the_hold_until_the_body_ends(site, pool):
     worker = site.worker(pool)
     holder = site.hold()
-    worker.signal("SIGTERM")
+    site.shut_down(worker)
     assert not Lock("k", app=site.app).acquire(timeout=LEASE * 1.5)
     site.open("go")
     assert holder.get(30)
@@ -368,6 +368,22 @@ def test_a_release_in_an_outage_is_made_up_for(site, proxy):
     assert "Traceback" not in worker.logs()
 
 
+def test_a_holder_that_is_cut_off_from_broker_and_store_at_once_runs_again(site):
+    site.options(acks_late=True, autoretry_for=(LockLost,), default_retry_delay=0)
+    site.configure(dlock_url=None, task_publish_retry=False)
+    options = {"visibility_timeout": 1, "max_retries": 0}
+    site.configure(broker_transport_options=options)
+    with Proxy(site.broker.port) as link, site.app.connection_for_read() as connection:
+        worker = site.worker(broker_url=link.route(site.broker.url))
+        call = site.hold()
+        link.cut()
+        until(lambda: "reject requeue" in worker.logs())
+        site.open("go")
+        link.heal()
+        until(lambda: connection.default_channel.qos.restore_visible(interval=1) or call.ready())
+    assert call.get()
+
+
 def test_a_full_store_is_probed_and_not_hammered(site, store_server):
     worker = site.worker()
     store_server.client.config_set("maxmemory", 1)
@@ -386,7 +402,7 @@ def test_a_call_that_is_skipped_during_a_shutdown_stays_skipped(site, proxy):
         proxy.stall()
         call = site.send()
         until(lambda: any(path.read_bytes().strip(b"\0") for path in site.folder.glob("*/*.holds")))
-        worker.signal("SIGTERM")
+        site.shut_down(worker)
         until(lambda: not site.app.control.ping(timeout=0.3))
         proxy.heal()
         worker.wait()

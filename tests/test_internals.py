@@ -2,14 +2,17 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from celery import Celery, Task
 from celery.app.control import Control
 from celery.app.trace import trace_task
+from celery.bootsteps import CLOSE, RUN
 from celery.concurrency import get_implementation
 from celery.worker import state
 from celery.worker.control import Panel
+from celery.worker.loops import synloop
 from celery.worker.request import Request
 from kombu import Queue
 from kombu.common import QoS
@@ -90,6 +93,17 @@ def test_the_prefetch_count_can_be_widened_apart_from_celerys_own():
     qos.update()
     qos.set(2)
     assert counts == [4, 14, 12]
+
+
+def test_a_consumer_without_an_event_loop_sleeps_in_drain_events():
+    timeouts = []
+    connection = SimpleNamespace(drain_events=lambda timeout: timeouts.append(timeout))
+    internals.wake_often(connection, lambda: not timeouts)
+    consumer = mock.Mock(connection=connection, amqheartbeat=0, pool=None)
+    blueprint = mock.Mock()
+    type(blueprint).state = mock.PropertyMock(side_effect=[RUN, RUN, CLOSE])
+    synloop(consumer, connection, mock.Mock(), blueprint, None, mock.Mock(), 0, None)
+    assert timeouts == [0.05, 2]
 
 
 def test_revokes_can_be_observed_on_both_sides(site, monkeypatch):

@@ -19,7 +19,9 @@ from celery_dlock import (
     LockTimeout,
     StoreUnavailable,
     TaskSkipped,
+    runtime,
 )
+from harness.app import create_app
 from harness.marks import on_both_stores
 from harness.processes import until
 from harness.site import LEASE
@@ -78,6 +80,13 @@ def test_tasks_and_locks_reenter_what_their_thread_holds(site):
         assert site.work.apply(["k"]).get() == outer.token
         assert len(site.status().holders) == 1
     assert not site.status().holders
+
+
+def test_two_copies_of_an_app_share_their_holds(site):
+    twin = create_app(site.folder, site.conf)
+    with Lock("k", app=site.app) as lock:
+        assert twin.tasks["work"]("k") == lock.token
+    runtime.close(twin)
 
 
 def try_lock(app):

@@ -204,14 +204,17 @@ def test_retrying_contenders_do_not_multiply_and_keep_their_routing(site):
     options = {"queue": "side", "priority": 3, "expires": 600}
     ids = {site.app.send_task("work", ["k"], **options).id for _ in range(5)}
     until(lambda: worker.logs().count("received") > 50)
-    worker.signal("SIGTERM")
-    until(lambda: "Warm shutdown" in worker.logs())
-    site.open("go")
-    worker.wait()
-    queued = [json.loads(m) for m in site.broker.client.lrange("side\x06\x163", 0, -1)]
-    ran = {note.id for note in site.seen("start")} & ids
-    assert sorted([*(message["headers"]["id"] for message in queued), *ran]) == sorted(ids)
-    assert all(message["headers"]["expires"] for message in queued)
+
+    def five_messages():
+        # The old message goes just after its successor comes, so there may be a sixth for a moment.
+        both = site.broker.client.pipeline().lrange("side\x06\x163", 0, -1).hvals("unacked")
+        queued, delivered = both.execute()
+        found = [*map(json.loads, queued), *(json.loads(message)[0] for message in delivered)]
+        return found if len(found) == 5 else None
+
+    messages = until(five_messages)
+    assert {message["headers"]["id"] for message in messages} <= ids
+    assert all(m["headers"]["expires"] and m["properties"]["priority"] == 3 for m in messages)
 
 
 @pytest.mark.parametrize("policy", ["retry", "wait"])

@@ -68,7 +68,7 @@ def test_a_retry_that_is_later_than_its_claim_waits_and_runs(site):
     site.options(unique_for=0.5)
     first = site.worker()
     call = back_off(site, retry=[2])
-    first.signal("SIGTERM")
+    site.shut_down(first)
     first.wait()
     until(lambda: not claims(site))
     with site.held_elsewhere():
@@ -100,7 +100,7 @@ def test_min_hold_does_not_let_waiters_through_that_a_restart_redelivered(site):
     site.send().get(30)
     waiter = site.send()
     until(lambda: waiter.id in worker.logs())
-    worker.signal("SIGTERM")
+    site.shut_down(worker)
     worker.wait()
     site.worker(slots=1)
     assert site.app.tasks["plain"].delay().get(30)

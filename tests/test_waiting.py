@@ -93,7 +93,7 @@ def test_a_shutdown_hands_waiters_back_before_its_last_task_ends(site):
     with site.held_elsewhere():
         calls = line_up(site, 10)
         site.wait_for_line(10)
-        first.signal("SIGTERM")
+        site.shut_down(first)
         site.wait_for_line(0)
         site.worker()
         site.wait_for_line(10)
@@ -152,6 +152,15 @@ def test_a_call_does_not_time_out_on_a_key_that_is_free(site):
     site.worker(slots=1)
     site.app.tasks["plain"].delay(sleep=1.5)
     finish(site, line_up(site, 3))
+
+
+def test_a_hook_that_blocks_after_a_timeout_holds_up_no_other(site):
+    site.options(lock_wait_timeout=0.2)
+    site.worker()
+    site.hold()
+    for call in site.send(linger="go"), site.send():
+        with pytest.raises(LockTimeout):
+            call.get(30)
 
 
 def test_the_autoscaler_grows_for_waiters(site):

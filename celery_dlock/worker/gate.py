@@ -16,6 +16,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from billiard.einfo import ExceptionInfo
+
 from celery_dlock import internals
 from celery_dlock.attempt import Action, Verdict
 from celery_dlock.errors import StoreUnavailable
@@ -59,6 +61,7 @@ class Gate:
         self._leaving = 0
         self._closed = threading.Event()
         self.errands = ThreadPoolExecutor(1, "dlock-errands")
+        self._failing = ThreadPoolExecutor(8, "dlock-timeouts")
         threading.Thread(target=self._tick, name="dlock-gate", daemon=True).start()
 
     def _new_parking(self, prefetch: Prefetch) -> Parking:
@@ -69,7 +72,7 @@ class Gate:
             reopen_soon = partial(self._loop.call, lambda: self._parking.make_room())
             prefetch = prefetch_of(self._consumer, self._settings.max_waiting, reopen_soon)
             self._parking, self._connected_at = self._new_parking(prefetch), monotonic()
-            self._loop.attach()
+            self._loop.attach(is_busy=lambda: bool(self._parking or self._launches))
 
     def disconnect(self, for_good: bool) -> None:
         """The broker takes back what we have not acknowledged, so forget it."""
@@ -95,6 +98,7 @@ class Gate:
         self._loop.close()
         self._courier.close()
         self.errands.shutdown(wait=False)
+        self._failing.shutdown(wait=False, cancel_futures=True)
 
     def admit(self, request: Any) -> None:
         """Every request that is due and within its rate limit comes through here."""
@@ -222,9 +226,12 @@ class Gate:
 
         def fail() -> None:
             launch.on_accepted(os.getpid(), monotonic())
-            self._loop.call(launch.on_success, internals.trace_here(call.request))
+            try:
+                self._loop.call(launch.on_success, internals.trace_here(call.request))
+            except Exception:
+                self._loop.call(launch.on_failure, ExceptionInfo())
 
-        self.errands.submit(fail)
+        self._failing.submit(fail)
 
     def _tick(self) -> None:
         while not self._closed.wait(REVIEW_EVERY):

@@ -14,12 +14,13 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary, finalize
 
 from celery_dlock import internals
 from celery_dlock.locking.events import logger
 
 NOTE_SIZE = 8
-_loops: dict[tuple[int, str], "Loop"] = {}
+_loops: WeakValueDictionary[tuple[int, str], "Loop"] = WeakValueDictionary()
 
 
 def report_start(pipe: str, launch: int) -> None:
@@ -46,15 +47,18 @@ class Loop:
         self._launcher = ThreadPoolExecutor(1, "dlock-launcher")
         os.mkfifo(self.pipe, 0o600)
         self._descriptor = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
+        finalize(self, os.close, self._descriptor).atexit = False
         _loops[os.getpid(), self.pipe] = self
         if not consumer.hub and internals.forks(consumer.pool):
             threading.Thread(target=self._read_forever, name="dlock-starts", daemon=True).start()
 
-    def attach(self) -> None:
+    def attach(self, is_busy: Callable[[], bool]) -> None:
         """After each connect, because a lost connection resets the event loop."""
         if hub := self._consumer.hub:
             hub.add_reader(self._descriptor, self._run_jobs)
             self._is_turning = True
+        else:
+            internals.wake_often(self._consumer.connection, is_busy)
 
     def detach(self) -> None:
         """The event loop has stopped, perhaps for good, so nothing may wait for it."""

@@ -108,6 +108,8 @@ def create_app(folder, conf):
 
         def on_failure(self, exc, task_id, args, kwargs, einfo):
             observer.note("on_failure", id=task_id, error=type(exc).__name__)
+            if "linger" in kwargs:
+                Script(self, observer, None).gate(kwargs["linger"])
 
         def on_retry(self, exc, task_id, args, kwargs, einfo):
             if kwargs.get("on_retry_die") and not observer.seen("dying"):

@@ -108,6 +108,11 @@ class Site(Observer):
     def worker(self, *args, **kwargs):
         return self.workers(1, *args, **kwargs)[0]
 
+    def shut_down(self, worker):
+        """Begin a warm shutdown. Celery forgets a job whose acceptance it has not read by then."""
+        assert self.app.control.ping([f"{worker.name}@test"], timeout=30)
+        worker.signal("SIGTERM")
+
     def send(self, key="k", **script):
         return self.work.delay(key, **script)
 
