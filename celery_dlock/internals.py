@@ -149,17 +149,19 @@ def wake_often(connection: Any, is_busy: Callable[[], bool]) -> None:
 
 
 def survive_lost_redis(consumer: Any) -> None:
-    """Celery 5.7 closes a lost Redis connection twice, and dies of the second try to restore
-    unacknowledged messages. Waiters would make that the rule.
+    """Celery 5.7 dies of an AttributeError when it restores or rejects a message on a lost Redis
+    connection. Waiters would make that the rule, so turn it into the error that Celery expects.
     """
-    connection = consumer.connection
-    if connection.transport.driver_type == "redis":
+    if consumer.connection.transport.driver_type == "redis":
+        channel, transport = consumer.task_consumer.channel, consumer.connection.transport
+        read_parameters = channel._connparams
 
-        def close() -> None:
-            with suppress(AttributeError):
-                connection.release()
+        def parameters(*args: Any, **kwargs: Any) -> Any:
+            if transport.client is None:
+                raise OSError("The connection is closed.")
+            return read_parameters(*args, **kwargs)
 
-        connection.close = close
+        channel._connparams = parameters
 
 
 def before_revoking(callback: Callable[[Celery, list[str]], None]) -> None:

@@ -154,11 +154,9 @@ def test_recycled_children_leave_no_session_thread_or_file(site, store_server):
     assert holder.get(30)
     until(lambda: main.num_threads() <= threads)
     until(lambda: len(list(site.folder.glob("dlock-*/*.holds"))) <= 2)
-    processes = [main, *main.children()]
-    links = {
-        c.laddr for p in processes for c in p.net_connections() if store_server.port in c.raddr
-    }
-    assert len(links) == 1
+    sockets = psutil.net_connections()
+    ours = {main.pid, *(child.pid for child in main.children())}
+    assert len({s.laddr for s in sockets if s.pid in ours and store_server.port in s.raddr}) == 1
 
 
 @on_both_stores
@@ -366,6 +364,21 @@ def test_a_release_in_an_outage_is_made_up_for(site, proxy):
     proxy.heal()
     until(lambda: not site.status().holders, 20)
     assert "Traceback" not in worker.logs()
+
+
+def test_a_call_that_a_reconnect_flushed_from_the_pools_queue_comes_back(site):
+    with Proxy(site.broker.port) as link:
+        worker = site.worker(slots=1, broker_url=link.route(site.broker.url))
+        site.app.tasks["plain"].delay(gate="go")
+        site.wait_for("plain")
+        call = site.send()
+        until(lambda: call.id in worker.logs() and site.broker.client.hlen("unacked") == 1)
+        link.cut()
+        until(lambda: "Cannot connect" in worker.logs())
+        link.heal()
+        site.open("go")
+        assert call.get(60)
+    assert len(site.seen("start")) == 1
 
 
 def test_a_holder_that_is_cut_off_from_broker_and_store_at_once_runs_again(site):

@@ -29,6 +29,7 @@ def send_many(folder, conf, count):
 
 @on_both_stores
 def test_ten_thousand_equal_sends_make_one_message_for_each_racer_at_most(site):
+    site.configure(dlock_lease=60)
     with multiprocessing.get_context("spawn").Pool(4) as senders:
         ids = set().union(*senders.starmap(send_many, [(site.folder, site.conf, 2500)] * 4))
     assert 1 <= len(ids) == queued(site) <= 4

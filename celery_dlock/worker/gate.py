@@ -244,13 +244,13 @@ class Gate:
             return
         self._restore_orphans()
         now = monotonic()
+        may_still_bid = now < self._connected_at + self._keeper.store.lease
         for number, (call, _) in list(self._launches.items()):
             # A request that was revoked in the pool's queue, or flushed from it, calls nobody back.
-            was_flushed = call.arrived < min(
-                self._connected_at, now - self._settings.record_lifetime
-            )
-            if call.request.acknowledged or was_flushed:
+            if call.request.acknowledged:
                 self._on_end(number, None)
+            elif call.arrived < self._connected_at and not may_still_bid:
+                self._on_end(number, Verdict(Action.WAIT, call.key))
         for call in self._parking:
             if not call.is_leaving:
                 self._review_parked(call, now)
