@@ -1,9 +1,12 @@
 """Redlock when its servers disagree, die or freeze."""
 
+import gc
 import time
-from contextlib import ExitStack, closing
+from collections import Counter
+from contextlib import ExitStack, closing, suppress
 
 import pytest
+import redis
 
 from celery_dlock import StoreUnavailable
 from celery_dlock.errors import ConfigurationError
@@ -72,6 +75,33 @@ def test_a_dead_server_does_not_cost_a_new_connection_for_every_call(group, stor
     for _ in range(20):
         store.read("k")
     assert len(made) == 3
+
+
+def test_our_part_of_a_failed_call_leaves_no_cyclic_garbage(store, alone, monkeypatch):
+    def fail():
+        for call in (store.ticket, lambda: alone[0].listen("inbox", 0)):
+            with suppress(StoreUnavailable):
+                call()
+
+    def census():
+        return Counter(type(each).__name__ for each in gc.get_objects())
+
+    def refuse(*args, **kwargs):
+        raise redis.ConnectionError
+
+    # Not dead servers: on some of its paths of failure, redis-py makes cycles of its own.
+    monkeypatch.setattr(redis.Connection, "send_packed_command", refuse)
+    gc.disable()
+    try:
+        before = census()
+        for _ in range(100):
+            fail()
+        grown = census() - before
+    finally:
+        gc.enable()
+    # A server's thread may still be working off the last few calls.
+    assert grown["StoreUnavailable"] < 20
+    assert grown["Connection"] < 20
 
 
 def test_a_bad_argument_is_the_callers_error_and_stops_nothing(store):

@@ -275,6 +275,9 @@ class RedlockStore(Store):
         def ask(member: _Member) -> None:
             try:
                 replies.put((member, call(member.store)))
+            except StoreUnavailable as error:
+                # A copy: left unread, the error would keep this queue alive through its traceback.
+                replies.put((member, type(error)(*error.args)))
             except Exception as error:
                 replies.put((member, error))
 

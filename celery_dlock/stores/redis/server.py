@@ -74,20 +74,27 @@ class Server:
         """With `replicated`, a reply counts only once the replicas have what the script wrote."""
         return self._borrow(self._evaluate, name, keys, args, replicated)
 
+    def subscribe(self, channel: str) -> Any:
+        """A connection that listens on the channel, and is the caller's from now on."""
+        return self._use(exchange, "SUBSCRIBE", channel)[0]
+
     def _borrow(self, use: Callable[..., Any], *args: object) -> Any:
+        connection, result = self._use(use, *args)
+        self._keep(connection)
+        return result
+
+    def _use(self, use: Callable[..., Any], *args: object) -> tuple[Any, Any]:
         try:
             connection = self._idle[self._domain()].pop()
         except IndexError:
             connection = self.new_connection()
         try:
-            result = use(connection, *args)
+            return connection, use(connection, *args)
         except BaseException:
             connection.disconnect()
             # It reconnects when next used. A new one for each failure piles up as cyclic garbage.
             self._keep(connection)
             raise
-        self._keep(connection)
-        return result
 
     def _keep(self, connection: Any) -> None:
         if len(idle := self._idle[self._domain()]) < MAX_IDLE_CONNECTIONS:

@@ -110,7 +110,8 @@ class RedisStore(Store):
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         connection = self._subscriptions.get(inbox)
         if connection is None:
-            self._subscriptions[inbox] = self._on(self._space(""), self._subscribe, inbox)
+            channel = self._channel(inbox)
+            self._subscriptions[inbox] = self._on(self._space(""), Server.subscribe, channel)
             return None
         try:
             if connection.can_read(timeout):
@@ -127,12 +128,6 @@ class RedisStore(Store):
         self._pinged.discard(inbox)
         self._subscriptions.pop(inbox).disconnect()
         return []
-
-    def _subscribe(self, server: Server, inbox: str) -> Any:
-        connection = server.new_connection()
-        connection.send_command("SUBSCRIBE", self._channel(inbox), check_health=False)
-        connection.read_response()
-        return connection
 
     def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
         space = self._space(key)
