@@ -90,6 +90,7 @@ HISTORIES = [
     ("finished calls run again", run("b", 10, 14, 1, pid=9) + RIVAL),
     ("finished calls run again", run("b", 10, 14, 1, outcome="") + RIVAL),
     ("reruns after a crash", run("b", 10, 14, 1, pid=9, outcome="") + RIVAL),
+    ("runs that hung", run("a", 1, 2, 1)[:-1]),
     ("keys left behind", [note("closing", 30, leftovers=["k"], survivors=[])]),
 ]
 

@@ -15,10 +15,13 @@ BROKEN = (
     "finished calls run again",
     "keys left behind",
     "stale holds not told",
+    "runs that hung",
 )
 APART = ("reruns after a crash", "stale holds", "calls stopped by LockLost")
 # A hold is granted a moment before its body starts, and a freeze can come between the two.
 GRANT_TO_START = 1.0
+# From the end of a body until Celery is through with it, however busy the machine.
+END_TO_FINISH = 20
 # How much memory in MiB, how many threads and how many descriptors still count as flat.
 FLAT = (4, 2, 8)
 
@@ -77,6 +80,7 @@ class _Checker:
             self._check_key(sorted(runs, key=_start))
         self._check_calls()
         self._check_repeats()
+        self._check_hangs()
         self._sum_up()
 
     def _take(self, note):
@@ -155,6 +159,14 @@ class _Checker:
                     )
                     name = "reruns after a crash" if crashed else "finished calls run again"
                     self._find(name, (earlier, later))
+
+    def _check_hangs(self):
+        finished = {(note["pid"], note["id"], note["attempt"]) for note in self._notes["finished"]}
+        closed = max((note["at"] for note in self._notes["closing"]), default=0)
+        for run in self._runs.values():
+            is_overdue = run.pid in self._survivors and closed - run.last > END_TO_FINISH
+            if is_overdue and (run.pid, run.id, run.attempt) not in finished:
+                self._find("runs that hung", run)
 
     def _sum_up(self):
         report = self.report
