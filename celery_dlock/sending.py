@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from time import monotonic, time
 from typing import Any
 
 from celery import Task, uuid
+from celery.app.routes import MapRoute
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from celery_dlock import internals, promises
@@ -108,13 +109,24 @@ def _send_unique(
 def _call_digest(
     task: Task, key: str, args: Any, kwargs: Any, options: dict[str, Any], ignored: bool
 ) -> str:
+    if any(map(options.get, _ROUTING)) or not (where := _fixed_route(task)):
+        where = _route(task, args, kwargs, options)
+    fingerprint = task.lock_options.keys.fingerprint(key, args, kwargs)
+    return digest(f"{task.name} {where} {ignored} {fingerprint}")
+
+
+@cache
+def _fixed_route(task: Task) -> str | None:
+    """Routing costs as much as the trip to the store, and only a function can vary it."""
+    routers = task.app.amqp.router.routes
+    return _route(task, (), {}, {}) if all(isinstance(r, MapRoute) for r in routers) else None
+
+
+def _route(task: Task, args: Any, kwargs: Any, options: dict[str, Any]) -> str:
     wishes = {name: getattr(task, name, None) for name in _ROUTING} | options
     wishes = {name: value for name, value in wishes.items() if value is not None}
     route = task.app.amqp.router.route(wishes, task.name, args, kwargs, task)
-    where = [getattr(part, "name", part) for part in map(route.get, _ROUTING)]
-    return digest(
-        f"{task.name} {where} {ignored} {task.lock_options.keys.fingerprint(key, args, kwargs)}"
-    )
+    return str([getattr(part, "name", part) for part in map(route.get, _ROUTING)])
 
 
 def _original(store: Store, options: Options, key: str, call: str, due: float) -> str | None:

@@ -397,6 +397,25 @@ def test_a_holder_that_is_cut_off_from_broker_and_store_at_once_runs_again(site)
     assert call.get()
 
 
+@on_rabbitmq
+@on_pools("threads", "gevent", "solo")
+def test_an_interrupt_waits_for_a_publish_to_end(site, pool):
+    site.configure(broker_transport_options={"confirm_publish": True})
+    with Proxy(site.broker.port) as link:
+        worker = site.worker(pool, broker_write_url=link.route(site.broker.url))
+        holder = site.send(send_plain=True, gate="go", send={}, until_lost=True, check=True)
+        site.wait_for("sending")
+        link.stall()
+        site.open("go")
+        until(lambda: link.is_holding_data)
+        remove_hold(site)
+        until(lambda: "lost, key" in worker.logs())
+        outlast(0.3)
+        link.heal()
+        with pytest.raises(LockLost):
+            holder.get(30)
+
+
 def test_a_full_store_is_probed_and_not_hammered(site, store_server):
     worker = site.worker()
     store_server.client.config_set("maxmemory", 1)

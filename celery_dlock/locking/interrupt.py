@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from celery_dlock import native
@@ -26,17 +27,16 @@ def accept_signals() -> None:
         _signalled_thread = threading.get_ident()
 
 
-def _on_signal(number: int, frame: object) -> None:
+def _on_signal(number: int, frame: FrameType | None) -> None:
     while _signalled:
-        body = _signalled.pop()
-        if body.running:
+        if (body := _signalled.pop()).may_stop_at(frame):
             raise body.hold.error()
 
 
 class _Body:
     def __init__(self, hold: Hold) -> None:
         self.hold = hold
-        self.running = True
+        self._running = True
         self._interrupted = False
         self._mutex = native.mutex()
         self._thread = threading.get_ident()
@@ -45,27 +45,38 @@ class _Body:
             self._greenlet, self._hub = gevent.getcurrent(), gevent.get_hub()
 
     def interrupt(self) -> None:
+        """Is called again and again until the body has been interrupted."""
         with self._mutex:
-            if not self.running or self._interrupted:
+            if not self._running or self._interrupted:
                 return
-            self._interrupted = True
             if native.is_green():
                 self._hub.loop.run_callback_threadsafe(self._throw)
             elif self._thread == _signalled_thread:
                 _signalled.append(self)
                 signal.pthread_kill(self._thread, SIGNAL)
-            else:
+            elif self.may_stop_at(sys._current_frames().get(self._thread)):
                 self._set_pending(ctypes.py_object(LockLost))
 
+    def may_stop_at(self, frame: FrameType | None) -> bool:
+        """True once. Not in a publish: kombu would wait for ever to close its half-read channel."""
+        while frame and frame.f_code is not run_interruptibly.__code__:
+            if frame.f_globals.get("__name__") == "kombu.messaging":
+                return False
+            frame = frame.f_back
+        if self._interrupted or not self._running:
+            return False
+        self._interrupted = True
+        return True
+
     def _throw(self) -> None:
-        if self.running:
+        if self.may_stop_at(self._greenlet.gr_frame):
             self._greenlet.throw(self.hold.error())
 
     def _set_pending(self, error: object) -> None:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), error)
 
     def end(self) -> None:
-        self.running = False
+        self._running = False
         with self._mutex:
             if self._interrupted and not native.is_green():
                 self._set_pending(None)

@@ -87,6 +87,10 @@ class Script:
     def send(self, script):
         self.observer.note("sent", id=self.task.delay(self.key, **script).id)
 
+    def send_plain(self, _):
+        self.task.app.send_task("plain")
+        self.observer.note("sending")
+
     def send_again(self, runs):
         if len(self.observer.seen("start")) < runs:
             self.task.delay(self.key, send_again=runs)

@@ -18,7 +18,7 @@ class Proxy:
         self._sockets = set()
         self._flowing = threading.Event()
         self._flowing.set()
-        self._refusing = False
+        self._refusing = self.is_holding_data = False
         self._marker = self._swallowed = None
         self._doomed = set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -70,6 +70,7 @@ class Proxy:
     def _pump(self, source, sink, is_request):
         with suppress(OSError):
             while data := source.recv(65536):
+                self.is_holding_data = not self._flowing.is_set()
                 self._flowing.wait()
                 if source in self._doomed:
                     self.replies_lost += 1
