@@ -79,7 +79,8 @@ def task_options(app: Celery, setup: Setup) -> dict[str, Any]:
             def setup_redis(self) -> redis.Redis:
                 return redis.Redis.from_url(url)
 
-        return {"base": OnOurRedis, "heimdall": {"unique": True}}
+        # By default each run blocks for a second on the lock that its own sender took.
+        return {"base": OnOurRedis, "heimdall": {"unique": True, "unique_lock_blocking": False}}
     return {}
 
 

@@ -19,7 +19,6 @@ from celery.concurrency import solo
 from celery.utils.functional import maybe_list
 from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import PREFETCH_COUNT_MAX
-from kombu.transport import virtual
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
 REQUEST_CALLBACKS = ("on_accepted", "on_success", "on_failure", "on_timeout")
@@ -115,20 +114,15 @@ def restore(consumer: Any, requests: Iterable[Any]) -> None:
 
 
 def hand_back(consumer: Any, requests: Sequence[Any]) -> None:
-    """Stop consuming, and put messages back at the front of their queues, in this order."""
+    """Stop consuming, and requeue messages so that other workers get them in this order."""
     consumer.task_consumer.cancel()
-    if consumer.connection.transport.driver_type != "redis":
-        for request in requests:
-            request.message.requeue()
-        return
     channel = consumer.task_consumer.channel
     # A BRPOP that is still waiting would take the first of them, with nobody to read it.
-    if channel._in_poll:
+    if consumer.connection.transport.driver_type == "redis" and channel._in_poll:
         with suppress(Empty):
             channel._brpop_read()
-    restore(consumer, reversed(requests))
     for request in requests:
-        virtual.QoS.ack(channel.qos, request.message.delivery_tag)
+        request.message.requeue()
 
 
 def validates_models(function: Any) -> bool:

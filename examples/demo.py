@@ -100,6 +100,8 @@ def main() -> None:
 
     with embedded_worker() if options.store == "memory" else two_workers(options.store) as setup:
         print(f"The same five calls under each policy: {setup}.\n", flush=True)
+        # Collected in the middle of a call to redis-py 5, a result deadlocks it.
+        gc.disable()
         calls = play()
         print(as_text(calls, POLICIES), flush=True)
         # A result that is collected after its Redis has gone spends minutes on reconnecting.

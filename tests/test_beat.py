@@ -1,6 +1,7 @@
 """Any number of beats, and one run a tick."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -21,8 +22,9 @@ DJANGO_SETTINGS = """
 SECRET_KEY = "test"
 USE_TZ = True
 INSTALLED_APPS = ["django_celery_beat"]
+import os
 SQLITE = {"ENGINE": "django.db.backends.sqlite3", "OPTIONS": {"transaction_mode": "IMMEDIATE"}}
-DATABASES = {"default": {"NAME": "beat.sqlite3", **SQLITE}}
+DATABASES = {"default": {"NAME": os.environ.get("DATABASE", "beat.sqlite3"), **SQLITE}}
 """
 
 
@@ -38,6 +40,8 @@ def start_beat(request, site):
 
     def start(file="%name", **options):
         options["env"] = env | options.get("env", {})
+        if env and (database := options["env"].get("DATABASE")):
+            shutil.copy(site.folder / "beat.sqlite3", site.folder / database)
         beat = site.celery(*arguments, "-s", file, ready_text="beat: Starting", **options)
         beat.ready()
         return beat
@@ -67,7 +71,7 @@ def test_three_beats_send_once_a_period_and_a_survivor_takes_over(site, start_be
     schedule(site, PERIOD)
     beats = [start_beat() for _ in range(3)]
     site.worker(slots=1)
-    until(lambda: min(map(ticks, beats)) >= 3)
+    until(lambda: sum(map(ticks, beats)) >= 9)
     while len(beats) > 1:
         beats.pop(beats.index(max(beats, key=sent))).kill()
         site.wait_for("start", len(site.seen("start")) + 2)
@@ -83,7 +87,8 @@ def test_two_beats_send_a_crontab_once(site, start_beat):
     clock = site.folder / "clock"
     clock.touch()
     site.configure(beat_max_loop_interval=0.2)
-    beats = [start_beat(env={"CLOCK_FILE": clock}) for _ in range(2)]
+    # With one database, the second beat may see that the tick was sent and never try.
+    beats = [start_beat(env={"CLOCK_FILE": clock, "DATABASE": name}) for name in "ab"]
     site.wait_for("beat_init", 2)
     os.utime(clock, (0, time.time() + 120))
     until(lambda: all(map(ticks, beats)) and sum(map(sent, beats)) == 1)

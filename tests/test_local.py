@@ -21,6 +21,7 @@ from celery_dlock import (
     TaskSkipped,
     runtime,
 )
+from celery_dlock.locking.line import Waiter
 from harness.app import create_app
 from harness.marks import on_both_stores
 from harness.processes import until
@@ -71,6 +72,18 @@ def test_a_limit_admits_that_many_threads(site):
     with ThreadPoolExecutor(9) as pool:
         list(pool.map(contend, range(9)))
     assert site.most_at_once() == 3
+
+
+def test_a_waiter_that_joins_twice_leaves_no_ghost(site):
+    line, turns = runtime.runtime_of(site.app).keeper.line, []
+    with site.held_elsewhere():
+        first = Waiter("k", 1, lambda: turns.append("first"))
+        line.join(first)
+        site.wait_for_line(1)
+        line.join(first)
+        line.leave(first)
+        line.join(Waiter("k", 1, lambda: turns.append("second")))
+    assert until(lambda: turns) == ["second"]
 
 
 def test_tasks_and_locks_reenter_what_their_thread_holds(site):

@@ -135,6 +135,8 @@ def test_settings_from_the_environment_under_a_namespace():
     [
         ({"broker_url": "amqp://host"}, "Set dlock_url"),
         ({"dlock_url": "memory://", "dlock_lease": 0.5}, "dlock_lease must be .* from 1 s"),
+        ({"dlock_url": "sentinel://:hunter2@a:1;b:1"}, "needs its scheme"),
+        ({"dlock_url": "redlock+redis://a/0;redis://a/1;redis://b/0"}, "different servers"),
         ({"dlock_url": "host:6379"}, "must start with one of"),
         ({"dlock_url": "redis://:hunter2@host:port"}, "malformed"),
         ({"dlock_url": "redis://:hunter2@host/one"}, "malformed"),

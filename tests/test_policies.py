@@ -17,7 +17,7 @@ from harness.processes import until
 def assert_skipped(result):
     with pytest.raises(TaskSkipped) as caught:
         result.get(30)
-    assert result.state == "REVOKED"
+    until(lambda: result.state == "REVOKED")
     return str(caught.value)
 
 

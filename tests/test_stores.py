@@ -1,5 +1,6 @@
+import shutil
 import uuid
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,7 @@ from celery_dlock.stores.relay import Relay, RelayedStore
 from harness.marks import on_both_stores
 from harness.processes import ask, until
 from harness.proxy import Proxy
+from harness.servers import ZooKeeper
 from harness.store_suite import StoreSuite, clients_of, take
 
 
@@ -122,6 +124,21 @@ def test_on_zookeeper_a_place_whose_bid_failed_can_still_be_given_up(zookeeper_s
         store.leave("k", "1")
         assert not any(store.read("k"))
         store.close()
+
+
+def test_a_client_outlives_a_zookeeper_that_has_lost_its_data(folder):
+    with ZooKeeper(folder) as server, closing(open_store(server.url, {}, "p", 2)) as store:
+        for _ in range(20):
+            store.ticket()
+        server.teardown()
+        shutil.rmtree(server.data / "version-2")
+        server.start()
+
+        def answers():
+            with suppress(StoreUnavailable):
+                return store.ticket()
+
+        until(answers)
 
 
 keys, names = st.sampled_from("ab"), st.sampled_from("xy")

@@ -14,6 +14,7 @@ from celery_dlock.locking.hold import Hold
 
 # Ignored by default, and unused by Celery.
 SIGNAL = signal.SIGURG
+_PUBLISH = ("kombu.messaging", "publish")
 
 _signalled_thread: int | None = None
 _signalled: list["_Body"] = []
@@ -60,7 +61,7 @@ class _Body:
     def may_stop_at(self, frame: FrameType | None) -> bool:
         """True once. Not in a publish: kombu would wait for ever to close its half-read channel."""
         while frame and frame.f_code is not run_interruptibly.__code__:
-            if frame.f_globals.get("__name__") == "kombu.messaging":
+            if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _PUBLISH:
                 return False
             frame = frame.f_back
         if self._interrupted or not self._running:

@@ -89,7 +89,10 @@ class Line:
             lane = self._lanes.get(name) or self._lanes.setdefault(name, _Lane(*name))
             lane.called.pop(waiter, None)
             if waiter.rank:
-                bisect.insort(lane.queue, waiter, key=_by_rank)
+                index = bisect.bisect_left(lane.queue, waiter.rank, key=_by_rank)
+                # A second entry would be called after the waiter had gone, and stall the lane.
+                if lane.queue[index : index + 1] != [waiter]:
+                    lane.queue.insert(index, waiter)
                 self._ask_again(lane, waiter.rank)
             else:
                 lane.unranked[waiter] = None

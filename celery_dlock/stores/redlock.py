@@ -73,7 +73,8 @@ class RedlockStore(Store):
         urls = [part.strip() for part in url[len("redlock+") :].split(";") if part.strip()]
         self._members = [_Member(RedisStore(part, options, prefix, lease)) for part in urls]
         addresses = [member.store.address for member in self._members]
-        if len(set(addresses)) < max(3, len(urls)):
+        servers = {address.partition("://")[2].rpartition("/")[0] for address in addresses}
+        if len(servers) < max(3, len(urls)):
             raise ConfigurationError(
                 "Redlock needs three or more different servers: "
                 "dlock_url = 'redlock+redis://a;redis://b;redis://c'."

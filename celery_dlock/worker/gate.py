@@ -257,6 +257,7 @@ class Gate:
         for _ in range(len(self._parking) - self._leaving - self._settings.max_waiting):
             self._send_round(self._parking.most_junior())
         self._parking.make_room()
+        self._put_off = [call for call in self._put_off if call in self._parking]
         if self._put_off and not self._is_probing:
             self._is_probing = True
             self.errands.submit(self._probe, random.choice(self._put_off).key)

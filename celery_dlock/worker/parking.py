@@ -69,7 +69,8 @@ class Parking:
     def report(self, call: Call) -> None:
         """A launched call has its key, its place or its end."""
         for follower in self.followers(call):
-            self.join_line(follower)
+            if not follower.waiter:
+                self.join_line(follower)
 
     def join_line(self, call: Call) -> None:
         if not call.waiter:

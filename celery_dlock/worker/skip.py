@@ -20,9 +20,7 @@ def stores_errors(task: Task, request: dict[str, Any]) -> bool:
 def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskSkipped) -> None:
     backend, store = task.backend, stores_errors(task, request)
     try:
-        if store and internals.shares_results(backend):
-            # The same id may have run before.
-            store = backend.get_state(task_id) not in states.READY_STATES
+        store = store and not _has_run(backend, task_id)
         # Unlike `mark_as_revoked`, this also tells a chord at the end of the chain.
         options = {"store_result": store, "call_errbacks": False, "state": states.REVOKED}
         backend.mark_as_failure(task_id, skipped, request=Context(request), **options)
@@ -30,9 +28,16 @@ def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskS
         for link in request.get("chain") or ():
             for later in _calls_in(link):
                 context = Context(later, id=later["task_id"])
-                backend.store_result(context.id, skipped, states.REVOKED, request=context)
+                if not _has_run(backend, context.id):
+                    backend.store_result(context.id, skipped, states.REVOKED, request=context)
     except Exception:
         logger.exception("The result backend did not take the skip of %s.", task_id)
+
+
+def _has_run(backend: Any, task_id: str) -> bool:
+    """An id may be sent again, and a skip must not replace its result."""
+    is_readable = internals.stores_results(backend) and internals.shares_results(backend)
+    return is_readable and backend.get_state(task_id) in states.READY_STATES
 
 
 def _calls_in(canvas: Any, is_nested: bool = False) -> Iterator[dict[str, Any]]:

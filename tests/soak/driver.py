@@ -1,5 +1,7 @@
 """One soak on one store: set up, send and inflict, drain, and hand the history to the checker."""
 
+import os
+import signal
 import threading
 import time
 import uuid
@@ -63,6 +65,10 @@ def soak(
         left = leftovers(group, name, patience=30 + traffic.runs / 300)
         survivors = [p.pid for worker in workers for p in (worker, *worker.children())]
         history.note("closing", leftovers=left, survivors=survivors)
+        # Ended one by one, the last would be handed what the first had yet to acknowledge.
+        for process in survivors:
+            with suppress(ProcessLookupError):
+                os.kill(process, signal.SIGSTOP)
     return check(histories.read(path))
 
 

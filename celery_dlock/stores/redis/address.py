@@ -19,7 +19,9 @@ _IGNORED = ("max_connections", "retry", "retry_on_timeout", "retry_on_error", "t
 
 def connection_arguments(url: str, options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     """`connection_class`, and what to call it with."""
-    scheme, _, rest = url.strip().partition("://")
+    scheme, separator, rest = url.strip().partition("://")
+    if not separator:
+        raise ConfigurationError("Each server needs its scheme, as in 'sentinel://a;sentinel://b'.")
     words = scheme.lower().split("+")
     plain = "unix" if "socket" in words else "rediss" if "rediss" in words else "redis"
     try:

@@ -123,7 +123,9 @@ class Sentinel(_Discovered):
         try:
             replicas = self._ask("SENTINEL", "REPLICAS", self._name)
             primary = self._discover()
-        except (redis.RedisError, OSError):
+        except (redis.RedisError, OSError) as error:
+            if is_denial(error):
+                raise
             # Silent Sentinels may take a fifth of a caller's time, and no more.
             self._ask_again_at = monotonic() + 4 * (monotonic() - started)
             return 0

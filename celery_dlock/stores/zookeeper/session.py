@@ -1,5 +1,6 @@
 """A kazoo client whose calls end in time, and whose lease is the one that the server granted."""
 
+import atexit
 import logging
 import socket
 import ssl
@@ -75,6 +76,9 @@ class Session:
         handshake = self.client._connection._connect
 
         def observed(*args: object) -> tuple[float, float]:
+            # A server that has lost its data hangs up on a client that has seen a later zxid.
+            if monotonic() - self._heard_at > 2 * self.lease:
+                self.client.last_zxid = 0
             try:
                 read_timeout, connect_timeout = handshake(*args)
             except Exception as error:
@@ -106,6 +110,8 @@ class Session:
                 if not self._started:
                     self._started = True
                     self.client.start_async()
+                    # It would run before we have released, and under gevent in the wrong thread.
+                    atexit.unregister(self.client.handler.stop)
         give_up = monotonic() + patience
         while (left := give_up - monotonic()) > 0 and self._connected.wait(left):
             self._deadline.at = give_up
