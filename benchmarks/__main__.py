@@ -48,8 +48,8 @@ def main() -> None:
             for result in SUITES[name](rig):
                 show(result)
                 results.append(result)
-    if not options.suites:
-        (ROOT / "docs" / "speed.svg").write_text(chart.draw([r for r in results if r.chart]))
+            if name == "waiting" and len(charted := [r for r in results if r.chart]) > 1:
+                (ROOT / "docs" / "speed.svg").write_text(chart.draw(charted))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from harness.processes import ask
 
 SLOTS = 4
 _app = cache(create_app)
+_memory_at_first: dict[int, int] = {}
 
 
 class Run:
@@ -97,7 +98,8 @@ def long_line(setup: Setup, waiters: int) -> tuple[float, float, float]:
     main = psutil.Process(run.notes("end", 1)[0][1]).parent()
     holder = Lock(key_status(task.s(key, 0)).key, app=task.app)
     holder.acquire()
-    before = main.memory_info().rss
+    # From before the first round: a process keeps the memory that it has once needed.
+    before = _memory_at_first.setdefault(main.pid, main.memory_info().rss)
     for _ in range(waiters):
         task.delay(key, 0)
     while key_status(holder.key, app=task.app).waiting < waiters:

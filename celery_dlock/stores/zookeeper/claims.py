@@ -60,13 +60,22 @@ class Claims:
         left = (node[1].mtime + int(lifetime)) / 1000 - self.now()
         return Claim(name, value, left) if left > 0 else None
 
-    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
+    def write(self, key: str, claims: Sequence[Claim], provided: str = "", hold: str = "") -> None:
+        """The node at `hold` is removed in the same transaction."""
         session = self._session
         latest = {claim.name: claim for claim in claims}
-        session.client.sync_async(self.folder)
+        # An old view makes a write fail and try again, but would leave a removal undone.
+        if provided or not all(claim.ttl for claim in claims):
+            session.client.sync_async(self.folder)
         requests = self.request(key, [*filter(None, [provided]), *latest])
+        buckets = {self._path(key, c.name).rpartition("/")[0] for c in latest.values() if c.ttl}
+        stats = {bucket: session.client.exists_async(bucket) for bucket in buckets}
+        held = session.client.exists_async(hold) if hold else None
         nodes = {name: session.find(request) for name, request in requests.items()}
         transaction = session.client.transaction()
+        # A write that fails for want of a bucket would cost as much as one that succeeds.
+        for bucket in [bucket for bucket, stat in stats.items() if not session.wait(stat)]:
+            transaction.create(bucket)
         if provided:
             if not self._live(provided, nodes[provided]):
                 return
@@ -79,6 +88,8 @@ class Claims:
                 transaction.delete(path)
             elif ttl:
                 transaction.create(path, data)
+        if held and session.wait(held):
+            transaction.delete(hold)
         if not transaction.operations:
             return
         try:
@@ -86,8 +97,7 @@ class Claims:
         except (exceptions.NodeExistsError, exceptions.BadVersionError):
             raise Conflict from None
         except exceptions.NoNodeError:
-            for claim in latest.values():
-                session.ensure(self._path(key, claim.name).rpartition("/")[0])
+            session.ensure(self.folder)
             raise Conflict from None
         self.written += len(latest)
 

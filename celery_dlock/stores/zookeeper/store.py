@@ -41,7 +41,7 @@ class ZooKeeperStore(Store):
     has_threads = True
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
-        self._inboxes: Inboxes[str] = Inboxes()
+        self._inboxes: Inboxes[tuple[str, bool]] = Inboxes()
         self._session = session = Session(url, options, lease, self._inboxes.unsettle)
         self._client = session.client
         self._tree = Tree(session, prefix)
@@ -67,7 +67,8 @@ class ZooKeeperStore(Store):
                 token = self._created(self._create(bid, path, folder_exists=False))
                 node.alone = True
         if token is None:
-            children, claims = self._tree.look(bid.key, bid.barriers)
+            # A waiter that is refused on an old view only waits on, and a grant is verified.
+            children, claims = self._tree.look(bid.key, bid.barriers, not (bid.rank and first_try))
             creation = None
             if HOLD + bid.owner not in (children or ()):
                 if claims or not _admits(bid.limit, bid.rank, children or ()):
@@ -110,7 +111,8 @@ class ZooKeeperStore(Store):
     def _verify(self, bid: Bid, path: str, creation: Any) -> int:
         """Look again after creating a hold: a rival or a claim may have got in between."""
         folder, session = self._folder(bid.key), self._session
-        children, claims = self._tree.look(bid.key, bid.barriers)
+        # A session's reads are at least as new as its own write.
+        children, claims = self._tree.look(bid.key, bid.barriers, sync=not creation)
         token = self._created(creation) if creation else None
         holds = _named(HOLD, children)
         if token is None or len(holds) > bid.limit:
@@ -159,25 +161,33 @@ class ZooKeeperStore(Store):
         return held
 
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
-        if claims:
-            self.write(key, claims)
-        self._change(self._remove, f"{self._folder(key)}/{HOLD}{owner}")
+        self._change(self._remove, f"{self._folder(key)}/{HOLD}{owner}", key, claims)
 
-    def _remove(self, path: str) -> None:
+    def _remove(self, path: str, key: str = "", claims: Sequence[Claim] = ()) -> None:
         folder, node = path.rpartition("/")[0], self._nodes.get(path)
-        removed = False
-        if node and node.alone:
-            transaction = self._client.transaction()
-            transaction.delete(path)
-            transaction.delete(folder)
-            with suppress(exceptions.NotEmptyError, exceptions.NoNodeError):
-                removed = bool(self._session.results(transaction.commit_async()))
-        if not removed:
-            removal, stat = self._client.delete_async(path), self._client.exists_async(folder)
+        if claims:
+            self._claims.write(key, claims, hold=path)
+            self._remove_if_unused(folder)
+        elif not (node and node.alone and self._remove_with_folder(path, folder)):
+            removal = self._client.delete_async(path)
+            self._remove_if_unused(folder)
             self._session.find(removal)
-            if (stat := self._session.wait(stat)) and not stat.numChildren:
-                self._session.remove_if_empty(folder)
         self._nodes.pop(path, None)
+
+    def _remove_with_folder(self, path: str, folder: str) -> bool:
+        transaction = self._client.transaction()
+        transaction.delete(path)
+        transaction.delete(folder)
+        try:
+            return bool(self._session.results(transaction.commit_async()))
+        except (exceptions.NotEmptyError, exceptions.NoNodeError):
+            return False
+
+    def _remove_if_unused(self, folder: str) -> None:
+        # Asked first, because a write that fails costs as much as one that succeeds.
+        stat = self._session.wait(self._client.exists_async(folder))
+        if stat and not stat.numChildren:
+            self._session.remove_if_empty(folder)
 
     def ticket(self) -> int:
         return self._run(self._touch)
@@ -196,7 +206,7 @@ class ZooKeeperStore(Store):
     def _stand(self, path: str, place: Place) -> bool:
         node = self._nodes.setdefault(path, _Node(0))
         node.renewed, previous = monotonic(), node.place
-        node.on_event = node.on_event or (lambda _: self._inboxes.put(place.inbox, path))
+        node.on_event = node.on_event or partial(self._wake, place.inbox, path)
         node.place = place
         if previous and previous != place:
             self._session.find(self._client.set_async(path, place.label.encode()))
@@ -214,6 +224,11 @@ class ZooKeeperStore(Store):
         if turn is None:
             raise Conflict
         return turn
+
+    def _wake(self, inbox: str, path: str, event: Any) -> None:
+        # Only the first in line watches holds, so the end of one is its turn.
+        is_turn = event.type == "DELETED" and event.path.rpartition("/")[2].startswith(HOLD)
+        self._inboxes.put(inbox, (path, is_turn))
 
     def _watch(self, path: str) -> bool | None:
         """Whether it is a place's turn; if not, watch what it waits for. None if it is gone."""
@@ -238,10 +253,11 @@ class ZooKeeperStore(Store):
             self._change(self._remove, path)
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
-        paths = self._inboxes.take(inbox, timeout)
-        if paths is None:
+        woken = self._inboxes.take(inbox, timeout)
+        if woken is None:
             return None
-        return [path.rpartition(WAIT)[2] for path in paths if self._run(self._watch, path)]
+        turns = [path for path, is_turn in woken if is_turn or self._run(self._watch, path)]
+        return [path.rpartition(WAIT)[2] for path in turns]
 
     def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
         self._run(self._claims.write, key, claims, provided)

@@ -25,10 +25,13 @@ class Tree:
     def folder(self, key: str) -> str:
         return f"{self.locks}/{node_name(key)}"
 
-    def look(self, key: str, names: Sequence[str]) -> tuple[list[str] | None, dict[str, Claim]]:
+    def look(
+        self, key: str, names: Sequence[str], sync: bool = True
+    ) -> tuple[list[str] | None, dict[str, Claim]]:
         """The children of a key's folder, if there is one, and those claims that exist."""
-        # In this order: a holder writes its claims before it leaves.
-        self._client.sync_async(self.root)
+        if sync:
+            self._client.sync_async(self.root)
+        # In this order: a holder writes its claims no later than it leaves.
         listing = self._client.get_children_async(self.folder(key))
         claims = self.claims.request(key, names)
         return self._session.find(listing), self.claims.collect(claims)
