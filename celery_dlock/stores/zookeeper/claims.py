@@ -28,6 +28,10 @@ def text_of(name: str) -> str:
     return unquote(name) if name.strip("%.") else name[1:]
 
 
+def _data(claim: Claim) -> bytes:
+    return f"{math.ceil(claim.ttl * 1000)} {claim.value}".encode()
+
+
 class Claims:
     def __init__(self, session: Session, root: str) -> None:
         self._session = session
@@ -60,6 +64,22 @@ class Claims:
         left = (node[1].mtime + int(lifetime)) / 1000 - self.now()
         return Claim(name, value, left) if left > 0 else None
 
+    def create(self, key: str, claims: Sequence[Claim], hold: str) -> bool:
+        """A release's usual case, without reading first: the claims are new, the hold exists."""
+        client = self._session.client
+        transaction = client.transaction()
+        for claim in claims:
+            path = self._path(key, claim.name)
+            client.create_async(path.rpartition("/")[0])
+            transaction.create(path, _data(claim))
+        transaction.delete(hold)
+        try:
+            self._session.results(transaction.commit_async())
+        except (exceptions.NodeExistsError, exceptions.NoNodeError):
+            return False
+        self.written += len(claims)
+        return True
+
     def write(self, key: str, claims: Sequence[Claim], provided: str = "", hold: str = "") -> None:
         """The node at `hold` is removed in the same transaction."""
         session = self._session
@@ -80,8 +100,8 @@ class Claims:
             if not self._live(provided, nodes[provided]):
                 return
             transaction.check(self._path(key, provided), nodes[provided][1].version)
-        for name, value, ttl in latest.values():
-            path, data = self._path(key, name), f"{math.ceil(ttl * 1000)} {value}".encode()
+        for name, claim in latest.items():
+            path, data, ttl = self._path(key, name), _data(claim), claim.ttl
             if nodes[name] and ttl:
                 transaction.set_data(path, data)
             elif nodes[name]:

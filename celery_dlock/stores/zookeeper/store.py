@@ -166,7 +166,8 @@ class ZooKeeperStore(Store):
     def _remove(self, path: str, key: str = "", claims: Sequence[Claim] = ()) -> None:
         folder, node = path.rpartition("/")[0], self._nodes.get(path)
         if claims:
-            self._claims.write(key, claims, hold=path)
+            if not (all(claim.ttl for claim in claims) and self._claims.create(key, claims, path)):
+                self._claims.write(key, claims, hold=path)
             self._remove_if_unused(folder)
         elif not (node and node.alone and self._remove_with_folder(path, folder)):
             removal = self._client.delete_async(path)
