@@ -126,6 +126,23 @@ def test_on_zookeeper_a_place_whose_bid_failed_can_still_be_given_up(zookeeper_s
         store.close()
 
 
+def test_on_zookeeper_a_bid_that_a_rival_overtook_backs_out(zookeeper_server):
+    prefix = uuid.uuid4().hex
+    slow, rival = (open_store(zookeeper_server.url, {}, prefix, 30) for _ in range(2))
+    with closing(slow), closing(rival):
+        take(rival, limit=2)
+        look = slow._tree.look
+
+        def look_and_be_overtaken(*args):
+            slow._tree.look, found = look, look(*args)
+            take(rival, limit=2)
+            return found
+
+        slow._tree.look = look_and_be_overtaken
+        assert isinstance(slow.acquire(Bid("k", "slow", limit=2)), View)
+        assert len(rival.read("k").holders) == 2
+
+
 def test_a_client_outlives_a_zookeeper_that_has_lost_its_data(folder):
     with ZooKeeper(folder) as server, closing(open_store(server.url, {}, "p", 2)) as store:
         for _ in range(20):
