@@ -92,8 +92,10 @@ class Parking:
     def most_junior(self) -> Call:
         """The call that loses least by a trip through the broker."""
         newest = next(call for call in reversed(self._calls) if not call.is_leaving)
-        last = self._line.last(newest.key)
-        return self._in_line[last.key][last] if last else newest
+        if last := self._line.last(newest.key):
+            return self._in_line[last.key][last]
+        # None has a rank to keep yet, and a scout is parked after those who came later.
+        return max((c for c in self._calls if not c.is_leaving), key=lambda call: call.arrived)
 
     def close(self) -> list[Call]:
         """Empty the lines, and return the calls that were parked or had a place."""

@@ -21,7 +21,7 @@ from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailab
 
 T = TypeVar("T")
 
-FIRST_CONTACT_TIMEOUT = 3.0
+FIRST_CONTACT_TIMEOUT = 10.0
 _PASSING = (
     exceptions.ConnectionLoss,
     exceptions.SessionExpiredError,
