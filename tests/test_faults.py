@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -154,9 +155,11 @@ def test_recycled_children_leave_no_session_thread_or_file(site, store_server):
     assert holder.get(30)
     until(lambda: main.num_threads() <= threads)
     until(lambda: len(list(site.folder.glob("dlock-*/*.holds"))) <= 2)
-    sockets = psutil.net_connections()
-    ours = {main.pid, *(child.pid for child in main.children())}
-    assert len({s.laddr for s in sockets if s.pid in ours and store_server.port in s.raddr}) == 1
+    links = set()
+    for process in main, *main.children():
+        with suppress(psutil.NoSuchProcess):
+            links |= {s.laddr for s in process.net_connections() if store_server.port in s.raddr}
+    assert len(links) == 1
 
 
 @on_both_stores

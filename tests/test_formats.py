@@ -5,6 +5,7 @@ import json
 import re
 import socket
 from contextlib import closing
+from contextvars import Context
 from decimal import Decimal
 from hashlib import sha256
 from uuid import UUID
@@ -101,7 +102,8 @@ def test_headers_labels_and_claims_of_a_real_call(site):
     def claims():
         return {(k, n): c.value for k, view in site.store.survey() for n, c in view.claims.items()}
 
-    result = site.send(gate="go", retry=[600])
+    # In a context of its own, which holds no lock that another test left behind.
+    result = Context().run(site.send, gate="go", retry=[600])
     header = json.loads(site.broker.client.lindex(queue, 0))["headers"]["dlock"]
     send = header["send"]
     call = digest(f"""work {[queue, None, None]} False "gate":"go","key":"k","retry":[600]""")

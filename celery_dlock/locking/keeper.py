@@ -203,9 +203,12 @@ class Keeper:
         self._closed = True
         for bell in self._renewer, self._watchdog, self._sweeper:
             bell.ring()
+        holds = list(self._holds.values())
+        for hold in holds:
+            self._drop(hold)
         with suppress(StoreUnavailable):
             self.line.close()
-            for hold in self._holds.copy().values():
+            for hold in holds:
                 self.store.release(hold.key, hold.owner)
             self._release_overdue()
         self.store.close()
