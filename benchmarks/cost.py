@@ -27,16 +27,19 @@ def fresh_keys(setup: Setup, number: int, size: int = 0) -> list[Any]:
 
 @cache
 def _embedded(setup: Setup) -> tuple[Any, threading.Barrier, Any]:
+    """A worker that stands still between rounds. Polling, it would slow the other contenders."""
     app, barrier = _app(setup), threading.Barrier(2)
 
-    @app.task(name="meet")
-    def meet(times: int) -> None:
-        for _ in range(times):
-            barrier.wait()
+    @app.task(name="pause")
+    def pause() -> None:
+        barrier.wait()
+        barrier.wait()
 
     app.conf.worker_prefetch_multiplier = 0
     worker = start_worker(app, pool="solo", perform_ping_check=False, loglevel="ERROR")
     worker.__enter__()
+    pause.delay()
+    barrier.wait()
     return app, barrier, worker
 
 
@@ -44,12 +47,10 @@ def send_and_run(setup: Setup, calls: int, size: int = 0) -> float:
     """Microseconds to send a call and then run it. The worker is held up while we send."""
     app, barrier, _ = _embedded(setup)
     task, keys = app.tasks["empty"], fresh_keys(setup, calls, size)
-    app.tasks["meet"].delay(2)
-    barrier.wait()
     started = time.perf_counter()
     for key in keys:
         task.delay(key)
-    app.tasks["meet"].delay(1)
+    app.tasks["pause"].delay()
     barrier.wait()
     barrier.wait()
     return (time.perf_counter() - started) / calls * 1e6
