@@ -8,9 +8,8 @@ from typing import Any
 
 from celery.schedules import crontab
 
-from celery_dlock.canonical import Unstable, canonical, digest
 from celery_dlock.errors import LockError
-from celery_dlock.keys import checked_key
+from celery_dlock.keys import Unstable, canonical, checked_key, digest
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.label import write_label

@@ -4,7 +4,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from fnmatch import fnmatchcase
 from statistics import median
 from time import perf_counter
@@ -55,7 +54,8 @@ def list_keys(pattern: str, as_json: bool) -> None:
     with _app() as app:
         found = sorted((s for s in all_keys(app) if _matches(s, pattern)), key=lambda s: s.key)
     if as_json:
-        click.echo(json.dumps([asdict(status) for status in found], indent=2))
+        # A key to a line: with `indent`, json takes ten times as long.
+        click.echo("[" + ",\n".join(map(json.JSONEncoder(default=vars).encode, found)) + "]")
     else:
         # Keys with only records can be many, and are in no fresh call's way.
         lines = [_render(status) for status in found if _is_in_the_way(status)]
@@ -75,8 +75,7 @@ def release(key: str, yes: bool) -> None:
     """
     with _app() as app:
         store, key = runtime_of(app).keeper.store, checked_key(key)
-        # Only a survey finds claims whose names are not known beforehand.
-        view = next((view for found, view in store.survey() if found == key), None)
+        view = dict(store.survey(only=key)).get(key)
         barriers = [n for n in (view.claims if view else ()) if kind_of(n) != DONE]
         if not view or not (view.holders or barriers):
             raise click.ClickException(f"Nothing holds {key!r}. `dlock list` shows the keys.")

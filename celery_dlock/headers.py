@@ -30,7 +30,7 @@ class Header(NamedTuple):
     rejections: int = 0
 
 
-_NONE = Header()
+NO_HEADER = Header()
 _TYPES = (str, list, str, str, str, int | float, int, bool, int)
 chosen: ContextVar[tuple[str, Header] | None] = ContextVar("dlock_header", default=None)
 """The header for the publish of this task id that is under way."""
@@ -40,7 +40,7 @@ def read_header(request: Mapping[str, Any]) -> Header:
     # Message protocol 1 nests the headers.
     fields = request.get(NAME) or (request.get("headers") or {}).get(NAME)
     if not isinstance(fields, dict):
-        return _NONE
+        return NO_HEADER
     if len(fields) == 1 and isinstance(fields.get("send"), str):
         return Header(fields["send"])
     known = zip(Header._fields, _TYPES, strict=True)
@@ -49,7 +49,8 @@ def read_header(request: Mapping[str, Any]) -> Header:
 
 def rejections(request: Mapping[str, Any], header: Header) -> int:
     """A message that comes back from a dead-letter queue is meant to run again."""
-    deaths = request.get("x-death") or ()
+    if not (deaths := request.get("x-death")):
+        return header.rejections
     count: int = sum(death.get("count", 1) for death in deaths if death.get("reason") == "rejected")
     return count + header.rejections
 

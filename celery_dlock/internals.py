@@ -2,6 +2,7 @@
 
 tests/test_internals.py pins these on the oldest and the newest Celery, but for `hand_back`,
 `survive_lost_redis`, `validates_models` and `current_app`, which tests of their effect pin.
+What only a worker needs is imported where it is used, to spare the senders.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,13 +12,9 @@ from queue import Empty
 from typing import Any
 
 from celery import Celery, Task, _state
-from celery.app.control import Control
-from celery.app.trace import trace_ok_t
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
-from celery.concurrency import solo
 from celery.utils.functional import maybe_list
-from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import PREFETCH_COUNT_MAX
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
@@ -39,6 +36,8 @@ class WrappedTracer:
 
 def untraced(value: object) -> Any:
     """A tracer's result that reaches the request's `on_success` as `value`."""
+    from celery.app.trace import trace_ok_t
+
     return trace_ok_t(None, None, 0, value)
 
 
@@ -80,6 +79,8 @@ def forks(pool: Any) -> bool:
 
 
 def is_solo(pool: type) -> bool:
+    from celery.concurrency import solo
+
     return issubclass(pool, solo.TaskPool)
 
 
@@ -102,6 +103,8 @@ def prefetch_widener(qos: Any) -> Callable[[int], None]:
 
 def has_static_prefetch(consumer: Any) -> bool:
     """With quorum queues, a consumer keeps the prefetch count that it started with."""
+    from celery.utils.quorum_queues import detect_quorum_queues
+
     app, driver = consumer.app, consumer.connection.transport.driver_type
     return bool(app.conf.worker_detect_quorum_queues and detect_quorum_queues(app, driver)[0])
 
@@ -160,6 +163,8 @@ def survive_lost_redis(consumer: Any) -> None:
 
 def before_revoking(callback: Callable[[Celery, list[str]], None]) -> None:
     """Celery has no signal for `control.revoke`."""
+    from celery.app.control import Control
+
     revoke = Control.revoke
 
     @wraps(revoke)

@@ -8,6 +8,7 @@ from celery import Task, states, uuid
 from celery.result import EagerResult
 
 from celery_dlock.attempt import Attempt, current
+from celery_dlock.delivery import Delivery
 from celery_dlock.errors import LockError, TaskSkipped
 from celery_dlock.options import body_of
 
@@ -33,7 +34,7 @@ def guard_body(task: Task) -> Callable[..., Any]:
         attempt = current.get()
         if attempt and attempt.task is task and attempt.expects_body:
             return attempt.run(body(), args, kwargs)
-        attempt = Attempt(task, "", {})
+        attempt = Attempt(task, Delivery(""))
         try:
             attempt.prepare(args, kwargs)
             attempt.block()
@@ -62,8 +63,7 @@ def apply(
     task: Task, run: Callable[..., Any], args: Any, kwargs: Any, options: dict[str, Any]
 ) -> Any:
     options["task_id"] = task_id = options.get("task_id") or uuid()
-    attempt = Attempt(task, task_id, {})
-    attempt.retries = options.get("retries") or 0
+    attempt = Attempt(task, Delivery(task_id, retries=options.get("retries") or 0))
     try:
         try:
             attempt.prepare(args or (), kwargs or {})

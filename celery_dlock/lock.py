@@ -36,7 +36,6 @@ class Lock:
         """Take the key, and tell whether that worked. Raises StoreUnavailable in an outage."""
         patience = None if timeout is None else values.seconds("timeout", timeout)
         keeper = runtime_of(self._app or internals.current_app()).keeper
-        keeper.check_limit(self._limit)
         hold = keeper.reenter(self.key) or self._take(keeper, patience if blocking else 0)
         if hold:
             self._taken.append((keeper, hold))

@@ -27,10 +27,8 @@ def spawn(target: Callable[[], object], name: str) -> None:
         threading.Thread(target=target, name=name, daemon=True).start()
 
 
-def mutex() -> threading.Lock:
-    """A lock for sections that never yield."""
-    lock: threading.Lock = _unpatched("allocate_lock")()
-    return lock
+mutex: Callable[[], threading.Lock] = _unpatched("allocate_lock")
+"""Makes a lock for sections that never yield."""
 
 
 def socket_domain() -> Callable[[], int]:

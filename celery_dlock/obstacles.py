@@ -20,8 +20,13 @@ def kind_of(claim_name: str) -> str:
     return claim_name.partition("-")[0]
 
 
+def signature(owner: str, label: str) -> str:
+    """The value of a `retry` or `closed` claim."""
+    return f"{owner} {label}"
+
+
 def signer_of(claim: Claim) -> tuple[str, Label]:
-    """The owner and the label of the hold that made a `retry` or `closed` claim."""
+    """The owner and the label of the hold that made such a claim."""
     owner, _, label = claim.value.partition(" ")
     return owner, read_label(label)
 

@@ -8,9 +8,9 @@ from typing import Any
 from celery import Task
 
 from celery_dlock import values
-from celery_dlock.canonical import digest
 from celery_dlock.errors import ConfigurationError
-from celery_dlock.keys import Keys
+from celery_dlock.keys import Keys, digest
+from celery_dlock.obstacles import CLOSED, RETRY
 
 POLICIES = ("skip", "retry", "wait")
 NAMES = (
@@ -41,8 +41,9 @@ class Options:
     unique: bool
     unique_for: float
     interrupts: bool
-    tag: str
-    """Stands for the task in the names of its claims."""
+    retry_claim: str
+    """The name of the claim that keeps the key for the task's own retry, if it makes one."""
+    closed_claim: str
 
 
 def body_of(task: Task) -> Any:
@@ -75,20 +76,23 @@ def _read(task: Task) -> Options:
             "(all of them run) or to 'skip' (a call that finds the key taken is dropped)."
         )
     policy = "skip" if task.on_contention is None else task.on_contention
-    timeout = task.lock_wait_timeout
+    policy = values.choice("on_contention", policy, POLICIES)
+    limit = values.count("lock_limit", task.lock_limit)
+    timeout, tag = task.lock_wait_timeout, digest(task.name)[:16]
     on_lost = values.choice("on_lock_lost", task.on_lock_lost, ("interrupt", "continue"))
     options = Options(
         keys,
-        values.choice("on_contention", policy, POLICIES),
+        policy,
         None if timeout is None else values.seconds("lock_wait_timeout", timeout),
         values.seconds("lock_retry_delay", task.lock_retry_delay, least=0.001),
         values.seconds("lock_retry_delay_max", task.lock_retry_delay_max, least=0.001),
-        values.count("lock_limit", task.lock_limit),
+        limit,
         values.seconds("lock_min_hold", task.lock_min_hold or 0),
         values.flag("unique", task.unique),
         values.seconds("unique_for", task.unique_for, least=0.001),
         on_lost == "interrupt",
-        digest(task.name)[:16],
+        f"{RETRY}-{tag}" if policy == "skip" and limit == 1 else "",
+        f"{CLOSED}-{tag}",
     )
     if options.min_hold and options.limit > 1:
         raise ConfigurationError("lock_min_hold needs a lock_limit of 1.")

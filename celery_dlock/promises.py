@@ -1,4 +1,4 @@
-"""Claims that say a call is coming, and freeing them when it is revoked.
+"""Claims that say a call is coming: made by its sender, removed when it starts or is revoked.
 
 A revoke knows only the task id, so each such call leaves a pointer under its id.
 """
@@ -9,10 +9,12 @@ from contextlib import suppress
 
 from celery import Celery
 
-from celery_dlock.errors import LockError
+from celery_dlock.delivery import Delivery
+from celery_dlock.errors import LockError, StoreUnavailable
 from celery_dlock.headers import Header
 from celery_dlock.keys import checked_key
 from celery_dlock.obstacles import POINTER, QUEUED, SENDING
+from celery_dlock.options import Options
 from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Claim, Store
 
@@ -22,23 +24,53 @@ def unique_names(header: Header) -> list[str]:
     return [f"{SENDING}-{header.send}", f"{QUEUED}-{header.call}"]
 
 
-def _key_of(task_id: str) -> str:
-    return checked_key(f"id:{task_id}")
+def make(
+    store: Store,
+    task_id: str,
+    key: str,
+    claims: Sequence[Claim],
+    promised: Sequence[str],
+    lifetime: float,
+) -> None:
+    """Write claims, and a pointer to the names that a revoke must free."""
+    pointer = Claim(POINTER, json.dumps([key, *promised]), lifetime)
+    writes: dict[str, Sequence[Claim]] = {_key_of(task_id): [pointer]}
+    writes[key] = [*writes.get(key, ()), *claims]
+    store.write_many(writes)
 
 
-def point(store: Store, task_id: str, key: str, names: Sequence[str], lifetime: float) -> None:
-    store.write(_key_of(task_id), [Claim(POINTER, json.dumps([key, *names]), lifetime)])
+def kept_by(options: Options, call: Delivery) -> list[Claim]:
+    """Removes the claims that said this call was coming."""
+    claims = [Claim(name) for name in unique_names(call.header)] if call.header.call else []
+    if call.retries and options.retry_claim:
+        claims.append(Claim(options.retry_claim))
+    return claims
 
 
-def unpoint(store: Store, task_id: str) -> None:
-    store.write(_key_of(task_id), [Claim(POINTER)])
+def retire(store: Store, call: Delivery, key: str) -> None:
+    """Remove the pointer of a call whose promises on `key` are kept."""
+    with suppress(StoreUnavailable):
+        if call.header.key in ("", key):
+            store.post_write(_key_of(call.id), [Claim(POINTER)])
+        else:
+            # Its sender had another key for it, and would drop calls for one that has run.
+            _free(store, call.id)
 
 
 def free(app: Celery, task_ids: Iterable[str]) -> None:
+    """For revoked calls."""
     with suppress(LockError):
         store = runtime_of(app).keeper.store
         for task_id in task_ids:
-            if pointer := store.read(_key_of(task_id), [POINTER]).claims.get(POINTER):
-                key, *names = json.loads(pointer.value)
-                store.write(key, [Claim(name) for name in names])
-                unpoint(store, task_id)
+            _free(store, task_id)
+
+
+def _free(store: Store, task_id: str) -> None:
+    if pointer := store.read(_key_of(task_id), [POINTER]).claims.get(POINTER):
+        key, *names = json.loads(pointer.value)
+        store.write(key, [Claim(name) for name in names])
+        store.write(_key_of(task_id), [Claim(POINTER)])
+
+
+def _key_of(task_id: str) -> str:
+    return checked_key(f"id:{task_id}")

@@ -13,9 +13,10 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 from celery_dlock import internals, promises
 from celery_dlock.attempt import Attempt, current
-from celery_dlock.canonical import Unstable, digest
+from celery_dlock.delivery import Delivery
 from celery_dlock.errors import ConfigurationError, StoreUnavailable
 from celery_dlock.headers import Header, publish_with
+from celery_dlock.keys import Unstable, digest
 from celery_dlock.locking.hold import held_here
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.label import read_label
@@ -33,23 +34,24 @@ _avoid_until: dict[Store, float] = {}
 
 def send(task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
     attempt = current.get()
-    if attempt and attempt.hold and attempt.identity and _is_retry_of(attempt, options):
+    if attempt and attempt.hold and _is_retry_of(attempt.call, options):
         return _send_retry(attempt, publish, args or (), kwargs or {}, options)
     if task.unique and task.lock_options.unique and not any(map(options.get, _CANVAS)):
         return _send_unique(task, publish, args or (), kwargs or {}, options)
     return publish(args, kwargs, **options)
 
 
-def _is_retry_of(attempt: Attempt, options: Mapping[str, Any]) -> bool:
-    return options.get("task_id") == attempt.id and (options.get("retries") or 0) > attempt.retries
+def _is_retry_of(call: Delivery, options: Mapping[str, Any]) -> bool:
+    is_same_call = bool(call.identity) and options.get("task_id") == call.id
+    return is_same_call and (options.get("retries") or 0) > call.retries
 
 
 def _send_retry(
     attempt: Attempt, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> Any:
     # With the same send id, the retries that two copies schedule are copies of each other.
-    header = Header(attempt.header.send)
-    result = publish_with(header, attempt.id, publish, args, kwargs, **options)
+    header = Header(attempt.call.header.send)
+    result = publish_with(header, attempt.call.id, publish, args, kwargs, **options)
     try:
         same_key = attempt.options.keys.key(args, kwargs) == attempt.key
     except ConfigurationError:
@@ -84,8 +86,8 @@ def _send_unique(
             _lifetime(task, options, due),
         )
         sending, queued = promises.unique_names(header)
-        store.write(key, [Claim(sending, task_id, lifetime)])
-        promises.point(store, task_id, key, [sending, queued], lifetime)
+        claims = [Claim(sending, task_id, lifetime)]
+        promises.make(store, task_id, key, claims, [sending, queued], lifetime)
     except (Unstable, ConfigurationError):
         return plainly()
     except StoreUnavailable:

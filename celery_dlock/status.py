@@ -58,7 +58,8 @@ def key_status(call: Signature | str, *, app: Celery | None = None) -> KeyStatus
     app, key = resolve(call, app)
     names = []
     if not isinstance(call, str):
-        names = [f"{kind}-{call.type.lock_options.tag}" for kind in (RETRY, CLOSED)]
+        options = call.type.lock_options
+        names = [name for name in (options.retry_claim, options.closed_claim) if name]
     return status_of(key, runtime_of(app).keeper.store.read(key, names))
 
 

@@ -103,5 +103,5 @@ class LockedTask(Task):  # type: ignore[misc]
     ) -> None:
         super().after_return(status, retval, task_id, *more, **named)
         # On a hard time limit this runs in the main process, which has no such attempt.
-        if (attempt := current.get()) and attempt.task is self and attempt.id == task_id:
+        if (attempt := current.get()) and attempt.task is self and attempt.call.id == task_id:
             attempt.end()

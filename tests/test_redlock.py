@@ -13,7 +13,7 @@ from celery_dlock.errors import ConfigurationError
 from celery_dlock.locking.ids import new_id
 from celery_dlock.stores import open_store
 from celery_dlock.stores.base import Bid, Claim, Place
-from celery_dlock.stores.redis.server import Server
+from celery_dlock.stores.redis.link import Link
 from celery_dlock.stores.redis.store import RedisStore
 from harness.clusters import Independent
 from harness.processes import until
@@ -70,8 +70,8 @@ def test_one_lost_server_neither_stops_locking_nor_is_waited_for(group, store, s
 
 def test_a_dead_server_does_not_cost_a_new_connection_for_every_call(group, store, monkeypatch):
     group.members[0].kill()
-    made, make = [], Server.new_connection
-    monkeypatch.setattr(Server, "new_connection", lambda self: made.append(self) or make(self))
+    made, make = [], Link.__init__
+    monkeypatch.setattr(Link, "__init__", lambda *args: made.append(args) or make(*args))
     for _ in range(20):
         store.read("k")
     assert len(made) == 3

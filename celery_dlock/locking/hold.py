@@ -12,8 +12,11 @@ from celery_dlock.errors import LockLost
 class Witness:
     """Is told of a process's holds, so that another process can look after them."""
 
+    def announce(self, hold: "Hold") -> None:
+        """A hold is about to be asked for."""
+
     def note(self, hold: "Hold") -> None:
-        """A hold is about to be asked for, or has changed."""
+        """Its deadline has changed, or whether it can be interrupted."""
 
     def forget(self, hold: "Hold") -> None:
         """A hold is surely not in the store."""
@@ -35,6 +38,8 @@ class Hold:
     is_released = False
     interrupt: Callable[[], None] | None = None
     """Stops the body that depends on the hold, while there is one."""
+    among: "Held | None" = None
+    """The holds of the thread that took it."""
 
     def __init__(self, key: str, owner: str, task: str, task_id: str, witness: Witness) -> None:
         self.key = key

@@ -41,7 +41,8 @@ class _Body:
         self._interrupted = False
         self._mutex = native.mutex()
         self._thread = threading.get_ident()
-        if native.is_green():
+        self._is_green = native.is_green()
+        if self._is_green:
             gevent = sys.modules["gevent"]
             self._greenlet, self._hub = gevent.getcurrent(), gevent.get_hub()
 
@@ -50,7 +51,7 @@ class _Body:
         with self._mutex:
             if not self._running or self._interrupted:
                 return
-            if native.is_green():
+            if self._is_green:
                 self._hub.loop.run_callback_threadsafe(self._throw)
             elif self._thread == _signalled_thread:
                 _signalled.append(self)
@@ -79,7 +80,7 @@ class _Body:
     def end(self) -> None:
         self._running = False
         with self._mutex:
-            if self._interrupted and not native.is_green():
+            if self._interrupted and not self._is_green:
                 self._set_pending(None)
 
 

@@ -9,6 +9,7 @@ from celery_dlock.errors import ConfigurationError, StoreUnavailable
 from celery_dlock.locking.events import emit, logger
 from celery_dlock.locking.hold import Hold, Witness, held_here
 from celery_dlock.locking.line import Line
+from celery_dlock.locking.releases import Releases
 from celery_dlock.stores.base import Bid, Claim, Store, View
 
 # Shares of the lease. A stall of half a lease that starts just before a renewal ends at 0.625.
@@ -33,7 +34,7 @@ class Keeper:
         self._witness = witness or Witness()
         self._holds: dict[str, Hold] = {}
         self._reported: set[str] = set()
-        self._unreleased: dict[str, tuple[Hold, Sequence[Claim], float]] = {}
+        self._releases = Releases(store, self._wake_renewer)
         self._renewer, self._watchdog, self._sweeper = native.Bell(), native.Bell(), native.Bell()
         self._once = native.mutex()
         self._closed = self._store_is_down = False
@@ -54,12 +55,13 @@ class Keeper:
     def acquire(
         self, bid: Bid, task: str = "", task_id: str = "", waited: float = 0
     ) -> Hold | View:
+        self.check_limit(bid.limit)
         self.start()
         hold = Hold(bid.key, bid.owner, task, task_id, self._witness)
-        self._witness.note(hold)
+        self._witness.announce(hold)
         try:
             hold.since = monotonic()
-            answer = self.store.acquire(bid)
+            answer = self._bid(bid)
             if not isinstance(answer, int):
                 self._witness.forget(hold)
                 return answer
@@ -69,7 +71,8 @@ class Keeper:
                     f"The grant from {self.store.address} came too late to trust."
                 )
             self._witness.note(hold)
-            self._holds[hold.owner] = held_here()[self, hold.key] = hold
+            hold.among = held_here()
+            self._holds[hold.owner] = hold.among[self, hold.key] = hold
             emit("acquired", hold.key, task, task_id, token=answer, waited=waited)
         except BaseException:
             # Only the reply may have been lost.
@@ -78,8 +81,24 @@ class Keeper:
             raise
         return hold
 
-    def release(self, hold: Hold, claims: Sequence[Claim] = ()) -> None:
-        """Undo one acquisition. If the store is down, the release is repeated until it is back."""
+    def _bid(self, bid: Bid) -> int | View:
+        posted = self._releases.posted.copy()
+        answer = self.store.acquire(bid)
+        if not posted or isinstance(answer, int):
+            return answer
+        # On another connection, the bid can overtake a release that we have posted.
+        owners = {holder.owner for holder in answer.holders}
+        if not (overtaken := [hold for hold in posted if hold.owner in owners]):
+            return answer
+        for hold in overtaken:
+            self._releases.make(hold)
+        return self.store.acquire(bid)
+
+    def release(self, hold: Hold, claims: Sequence[Claim] = (), may_post: bool = False) -> None:
+        """Undo one acquisition. If the store is down, the release is repeated until it is back.
+
+        With `may_post`, this can return while the release is still on its way.
+        """
         hold.depth -= 1
         if hold.depth:
             return
@@ -88,8 +107,10 @@ class Keeper:
             self._report(hold)
         try:
             self._drop(hold)
-            self.store.release(hold.key, hold.owner, claims)
-            self._witness.forget(hold)
+            if may_post and not claims:
+                self._releases.post(hold)
+            else:
+                self._releases.make(hold, claims)
         except BaseException as error:
             self.release_later(hold, claims)
             if not isinstance(error, StoreUnavailable):
@@ -100,12 +121,14 @@ class Keeper:
     def _drop(self, hold: Hold) -> None:
         self._holds.pop(hold.owner, None)
         self._reported.discard(hold.owner)
-        held_here().pop((self, hold.key), None)
+        if hold.among:
+            hold.among.pop((self, hold.key), None)
         hold.is_released = True
 
     def release_later(self, hold: Hold, claims: Sequence[Claim] = ()) -> None:
-        pointless_after = max([2 * self.store.lease, *(claim.ttl for claim in claims)])
-        self._unreleased[hold.owner] = (hold, claims, monotonic() + pointless_after)
+        self._releases.put_off(hold, claims)
+
+    def _wake_renewer(self) -> None:
         self.start()
         self._renewer.ring()
 
@@ -143,7 +166,7 @@ class Keeper:
                     due = started + lease * TICK
                     if self.renew():
                         due = started + self.store.lease * RENEW_EVERY
-                self._release_overdue()
+                self._releases.repeat()
             except StoreUnavailable as error:
                 if self._holds:
                     self.report_outage(error)
@@ -172,17 +195,11 @@ class Keeper:
             self.report_recovery()
         return len(answers) == len(holds)
 
-    def _release_overdue(self) -> None:
-        for owner, (hold, claims, pointless_at) in self._unreleased.copy().items():
-            if monotonic() < pointless_at:
-                self.store.release(hold.key, owner, claims)
-            self._unreleased.pop(owner, None)
-            hold.witness.forget(hold)
-
     def _watch_forever(self) -> None:
         while not self._closed:
             self._watchdog.wait(min(self.store.lease * TICK, 0.1) if self._holds else 0.2)
             self.interrupt_lost()
+            self._releases.chase()
 
     def interrupt_lost(self) -> None:
         lost = [hold for hold in self._holds.copy().values() if hold.lost]
@@ -210,5 +227,6 @@ class Keeper:
             self.line.close()
             for hold in holds:
                 self.store.release(hold.key, hold.owner)
-            self._release_overdue()
+            self._releases.chase(older_than=0)
+            self._releases.repeat()
         self.store.close()

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import NamedTuple
 
@@ -34,8 +35,12 @@ def write_label(task: str = "", id: str = "", attempt: str = "", call: str = "")
     )
 
 
-def extend_label(label: str, **fields: object) -> str:
-    return f"{label[:-1]},{_compact(fields)[1:]}"
+def as_first(label: str, waiting: int, next: Sequence[tuple[str, str]]) -> str:
+    return f'{label[:-1]},"waiting":{waiting},"next":{_compact(next)}}}'
+
+
+def as_finishing(label: str) -> str:
+    return label[:-1] + ',"finishing":true}'
 
 
 def read_label(label: str) -> Label:

@@ -18,7 +18,7 @@ from time import monotonic, sleep
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.ids import new_id
-from celery_dlock.locking.label import extend_label, write_label
+from celery_dlock.locking.label import as_first, write_label
 from celery_dlock.stores.base import Place, Store
 
 STANDING = 2
@@ -234,7 +234,7 @@ class Line:
         label = write_label(waiter.task, waiter.task_id)
         if waiter is lane.queue[0]:
             first = [(other.task, other.task_id) for other in lane.queue[:NAMED]]
-            label = extend_label(label, waiting=len(lane.queue), next=first)
+            label = as_first(label, len(lane.queue), first)
         return Place(lane.key, waiter.rank, waiter.limit, label, self._inbox)
 
     def _stand(self, lane: _Lane, place: Place) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 from celery_dlock import native
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.base import Store
-from celery_dlock.stores.memory import MemoryStore
 
 REDIS_SCHEMES = ("redis", "rediss", "redis+socket", "sentinel", "redis+cluster", "rediss+cluster")
 SCHEMES = (*REDIS_SCHEMES, "redlock+redis", "redlock+rediss", "zookeeper", "memory")
@@ -35,6 +34,8 @@ def _create(url: str, options: Mapping[str, Any], prefix: str, lease: float) -> 
         allowed = ", ".join(f"{known}://" for known in SCHEMES)
         raise ConfigurationError(f"dlock_url must start with one of {allowed}.")
     if scheme == "memory":
+        from celery_dlock.stores.memory import MemoryStore
+
         return MemoryStore(lease)
     if scheme == "zookeeper":
         try:
@@ -44,9 +45,10 @@ def _create(url: str, options: Mapping[str, Any], prefix: str, lease: float) -> 
             raise ConfigurationError(remedy) from error
         return ZooKeeperStore(url, options, prefix, lease)
 
-    from celery_dlock.stores.redis.store import RedisStore
+    if scheme in REDIS_SCHEMES:
+        from celery_dlock.stores.redis.store import RedisStore
+
+        return RedisStore(url, options, prefix, lease)
     from celery_dlock.stores.redlock import RedlockStore
 
-    if scheme in REDIS_SCHEMES:
-        return RedisStore(url, options, prefix, lease)
     return RedlockStore(url, options, prefix, lease)

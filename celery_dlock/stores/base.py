@@ -1,7 +1,7 @@
 """What a store does: keep holds, lines and claims. Times are seconds, by the store's clock."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -117,8 +117,8 @@ class Store(ABC):
         """A key's holders and line, and those of the named claims that exist."""
 
     @abstractmethod
-    def survey(self) -> Iterator[tuple[str, View]]:
-        """Every key in use, with all its claims, read in steps that keep the server responsive."""
+    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+        """Every key in use, or only that one, with all its claims. Reads in small steps."""
 
     @abstractmethod
     def sweep(self) -> None:
@@ -131,3 +131,19 @@ class Store(ABC):
     @abstractmethod
     def close(self) -> None:
         """Close connections and end threads."""
+
+    # Short cuts, which a store may leave as they are.
+
+    def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
+        """Write the claims of several keys, in this order."""
+        for key in claims:
+            self.write(key, claims[key])
+
+    def post_write(self, key: str, claims: Sequence[Claim]) -> None:
+        """A write whose loss does no harm, so that its answer need not be waited for."""
+        self.write(key, claims)
+
+    def post_release(self, key: str, owner: str, then: Callable[[], object]) -> None:
+        """Start a release. `then` is called once it is known to be done, which may be never."""
+        self.release(key, owner)
+        then()

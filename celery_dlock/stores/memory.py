@@ -146,8 +146,8 @@ class MemoryStore(Store):
         with self._open(key) as state:
             return state.view(names)
 
-    def survey(self) -> Iterator[tuple[str, View]]:
-        for key in list(self._keys):
+    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+        for key in [only] if only else list(self._keys):
             with self._open(key) as state:
                 view = state.view(list(state.claims))
             if any(view):

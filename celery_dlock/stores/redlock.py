@@ -208,10 +208,10 @@ class RedlockStore(Store):
         views = self._ask(lambda store: store.read(key, names), lambda answers: False)
         return self._merge(list(views.values()), claim_votes=self._majority)
 
-    def survey(self) -> Iterator[tuple[str, View]]:
+    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
         views = defaultdict(list)
         for member in self._roll_call(RedisStore.ticket):
-            for key, view in member.store.survey():
+            for key, view in member.store.survey(only):
                 views[key].append(view)
         merged = ((key, self._merge(seen)) for key, seen in views.items())
         return ((key, view) for key, view in merged if any(view))

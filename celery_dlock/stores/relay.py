@@ -8,7 +8,6 @@ import pickle
 import socket
 import tempfile
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,8 +16,7 @@ from typing import Any
 from celery_dlock import native
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Place, Store, View
-
-MAX_IDLE_CONNECTIONS = 16
+from celery_dlock.stores.pool import Pool
 
 
 def _send(connection: socket.socket, message: object) -> None:
@@ -81,31 +79,28 @@ class RelayedStore(Store):
         self.address = address
         self.lease = lease
         self._path = path
-        self._domain = native.socket_domain()
-        self._idle: defaultdict[int, list[socket.socket]] = defaultdict(list)
+        self._pool = Pool(self._connect)
+
+    def _connect(self) -> socket.socket:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(self.lease)
+            connection.connect(str(self._path))
+            return connection.dup()
 
     def _call(self, method: str, *args: object, patience: float = 0) -> Any:
-        idle = self._idle[self._domain()]
         try:
-            connection, connected = idle.pop(), True
-        except IndexError:
-            connection, connected = socket.socket(socket.AF_UNIX), False
-        try:
-            connection.settimeout(self.lease + patience)
-            if not connected:
-                connection.connect(str(self._path))
-            _send(connection, (method, args))
-            result, self.lease = _receive(connection)
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, OSError | EOFError | pickle.UnpicklingError):
-                message = f"The process that speaks to {self.address} for this one is silent."
-                raise StoreUnavailable(message) from error
-            raise
-        if len(idle) < MAX_IDLE_CONNECTIONS:
-            idle.append(connection)
-        else:
-            connection.close()
+            connection = self._pool.take()
+            try:
+                connection.settimeout(self.lease + patience)
+                _send(connection, (method, args))
+                result, self.lease = _receive(connection)
+            except BaseException:
+                connection.close()
+                raise
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            message = f"The process that speaks to {self.address} for this one is silent."
+            raise StoreUnavailable(message) from error
+        self._pool.keep(connection)
         if isinstance(result, StoreUnavailable):
             raise result
         return result
@@ -142,8 +137,8 @@ class RelayedStore(Store):
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         return View(*self._call("read", key, names))
 
-    def survey(self) -> Iterator[tuple[str, View]]:
-        yield from self._call("survey", patience=600)
+    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+        yield from self._call("survey", only, patience=600)
 
     def sweep(self) -> None:
         pass
@@ -152,7 +147,7 @@ class RelayedStore(Store):
         return list(self._call("weaknesses"))
 
     def close(self) -> None:
-        for connection in self._idle.pop(self._domain(), []):
+        for connection in self._pool.take_all():
             connection.close()
 
 

@@ -16,7 +16,7 @@ from celery_dlock.worker.trace import ORDERS, Orders
 
 
 class Call:
-    key = ""
+    key = rank = ""
     waiter: Waiter | None = None
     is_first_try = True
     is_leaving = False
@@ -30,7 +30,8 @@ class Call:
         self.request = request
         self.options: Options = request.task.lock_options
         self.header = header = read_header(request.request_dict)
-        self.rank = rank_like(header.rank or former_rank)
+        if rank := header.rank or former_rank:
+            self.rank = rank_like(rank)
         self.arrived = monotonic()
         if self.rank or header.tries:
             self.is_first_try = False

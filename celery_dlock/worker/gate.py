@@ -5,7 +5,6 @@ the store on the consumer's thread.
 """
 
 import os
-import random
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,17 +18,17 @@ from typing import Any
 from billiard.einfo import ExceptionInfo
 
 from celery_dlock import internals
-from celery_dlock.attempt import Action, Verdict
-from celery_dlock.errors import StoreUnavailable
 from celery_dlock.locking.events import emit
-from celery_dlock.obstacles import IN_LINE, PROBE
+from celery_dlock.obstacles import IN_LINE
+from celery_dlock.policy import Action, Verdict
 from celery_dlock.runtime import runtime_of
-from celery_dlock.stores.base import Claim
 from celery_dlock.task import LockedTask
 from celery_dlock.worker.call import Call
 from celery_dlock.worker.courier import Courier
 from celery_dlock.worker.launch import Launch
 from celery_dlock.worker.loop import Loop
+from celery_dlock.worker.orphans import Orphans
+from celery_dlock.worker.outage import Outage
 from celery_dlock.worker.parking import Parking
 from celery_dlock.worker.prefetch import Prefetch, prefetch_of
 
@@ -49,18 +48,15 @@ class Gate:
         self._parking = self._new_parking(Prefetch(consumer, 0))
         self._numbers = count(1)
         self._launches: dict[int, tuple[Call, Launch]] = {}
-        self._put_off: list[Call] = []
-        """Parked until the store is back."""
-        self._orphans: dict[Call, None] = {}
-        """Received on a connection that is gone."""
-        self._former_ranks: dict[str, str] = {}
+        self._orphans = Orphans()
         self._next_start: dict[str, float] = {}
         self._connected_at: float | None = None
-        self._is_probing = False
         self._courier = Courier(consumer.app)
         self._leaving = 0
         self._closed = threading.Event()
         self.errands = ThreadPoolExecutor(1, "dlock-errands")
+        readmit_soon = partial(self._loop.call, self._readmit)
+        self._outage = Outage(self._keeper.store, self.errands, readmit_soon)
         self._failing = ThreadPoolExecutor(8, "dlock-timeouts")
         threading.Thread(target=self._tick, name="dlock-gate", daemon=True).start()
 
@@ -78,16 +74,14 @@ class Gate:
         """The broker takes back what we have not acknowledged, so forget it."""
         with self._loop.lock:
             self._connected_at = None
-            self._put_off.clear()
+            self._outage.end()
             parked = sorted(self._parking, key=lambda call: call.arrived)
-            self._orphans |= dict.fromkeys(self._parking.close())
+            self._orphans.add(self._parking.close())
             self._parking = self._new_parking(Prefetch(self._consumer, 0))
             self._loop.detach()
             for call, _ in self._launches.values():
                 call.recall()
-            for call in self._orphans:
-                internals.unreserve(call.request, forget=True)
-            self._former_ranks = {call.request.id: call.rank for call in self._orphans}
+            self._orphans.note_ranks()
         if for_good and parked:
             # The channel closes only after the last task has ended, which may take hours.
             with suppress(*self._consumer.connection_errors, *self._consumer.channel_errors):
@@ -104,7 +98,7 @@ class Gate:
         """Every request that is due and within its rate limit comes through here."""
         if isinstance(request.task, LockedTask):
             with self._loop.lock:
-                call = Call(request, self._former_ranks.pop(request.id, ""))
+                call = Call(request, self._orphans.ranks.pop(request.id, ""))
                 if self._must_wait(call):
                     self._parking.add(call)
                     return
@@ -112,8 +106,8 @@ class Gate:
         self._to_pool(request)
 
     def _must_wait(self, call: Call) -> bool:
-        if self._put_off:
-            self._put_off.append(call)
+        if self._outage.calls:
+            self._outage.put_off([call])
             return True
         if not call.joins_line_first() or not self._parking.queue_up(call):
             return False
@@ -122,8 +116,9 @@ class Gate:
         return True
 
     def _prepare_launch(self, call: Call, out_of_time: bool = False) -> Launch:
-        self._parking.remove(call)
-        internals.reserve(call.request)
+        if call in self._parking:
+            self._parking.remove(call)
+            internals.reserve(call.request)
         number = next(self._numbers)
         call.give_orders(number, self._loop.pipe, out_of_time)
         launch = Launch(call.request, self._loop, partial(self._on_end, number))
@@ -149,8 +144,9 @@ class Gate:
             self._loop.call(self._follow, call, verdict)
             return
         self._keeper.report_recovery()
-        self._parking.leave_line(call)
-        self._parking.report(call)
+        if call.key:
+            self._parking.leave_line(call)
+            self._parking.report(call)
 
     def _follow(self, call: Call, verdict: Verdict) -> None:
         request, action = call.request, verdict.action
@@ -162,7 +158,7 @@ class Gate:
                 request.send_event("task-revoked", terminated=False, signum=None, expired=False)
         elif self._connected_at is None or call.arrived < self._connected_at:
             self._forget(call)
-            self._orphans[call] = None
+            self._orphans.add([call])
         else:
             self._parking.add(call)
             self._resume(call, verdict)
@@ -172,7 +168,7 @@ class Gate:
         if verdict.action is Action.PUT_OFF:
             self._parking.leave_line(call)
             self._keeper.report_outage(verdict.reason)
-            self._put_off += [call, *self._parking.followers(call)]
+            self._outage.put_off([call, *self._parking.followers(call)])
         elif call.time_left <= 0 and verdict.action is not Action.FOLLOW:
             self._time_out(call)
         elif verdict.action is Action.RETRY:
@@ -242,7 +238,7 @@ class Gate:
         """All that happens to a call because time has passed, or because it was revoked."""
         if self._connected_at is None:
             return
-        self._restore_orphans()
+        self._orphans.restore(self._consumer)
         now = monotonic()
         may_still_bid = now < self._connected_at + self._keeper.store.lease
         for number, (call, _) in list(self._launches.items()):
@@ -257,15 +253,12 @@ class Gate:
         for _ in range(len(self._parking) - self._leaving - self._settings.max_waiting):
             self._send_round(self._parking.most_junior())
         self._parking.make_room()
-        self._put_off = [call for call in self._put_off if call in self._parking]
-        if self._put_off and not self._is_probing:
-            self._is_probing = True
-            self.errands.submit(self._probe, random.choice(self._put_off).key)
+        self._outage.review(self._parking)
 
     def _review_parked(self, call: Call, now: float) -> None:
         if call.request.revoked():
             self._forget(call)
-        elif call.time_left <= 0 and now >= call.next_look and not self._put_off:
+        elif call.time_left <= 0 and now >= call.next_look and not self._outage.calls:
             self._time_out(call)
         elif call.not_before and now >= call.not_before:
             call.not_before = 0
@@ -273,21 +266,7 @@ class Gate:
         elif now - call.arrived > self._settings.requeue_after and self._leaving < MAX_LEAVING:
             self._send_round(call)
 
-    def _probe(self, key: str) -> None:
-        with suppress(StoreUnavailable):
-            # A write, because a full or read-only server answers all else.
-            self._keeper.store.write(key, [Claim(PROBE, ttl=0.001)])
-            self._loop.call(self._readmit)
-        self._is_probing = False
-
     def _readmit(self) -> None:
-        calls, self._put_off = self._put_off, []
-        for call in sorted(calls, key=lambda call: call.arrived):
+        for call in self._outage.end():
             if call in self._parking and not call.is_leaving and not self._must_wait(call):
                 self._launch(call)
-
-    def _restore_orphans(self) -> None:
-        latest_first = sorted(self._orphans, key=lambda call: -call.arrived)
-        requests = [call.request for call in latest_first if not call.request.acknowledged]
-        internals.restore(self._consumer, requests)
-        self._orphans.clear()

@@ -10,7 +10,7 @@ from typing import Any
 from celery.exceptions import TimeLimitExceeded
 
 from celery_dlock import internals
-from celery_dlock.attempt import Action, Verdict
+from celery_dlock.policy import Action, Verdict
 from celery_dlock.worker.loop import Loop
 
 

@@ -18,7 +18,8 @@ from celery_dlock.locking.ids import new_id
 
 SUFFIX = ".holds"
 FREE, HELD, INTERRUPTIBLE = range(3)
-_SLOT = struct.Struct("dB32s215p")
+_HEAD = struct.Struct("dB")
+_SLOT = struct.Struct(_HEAD.format + "32s215p")
 _STATE_OFFSET = 8
 
 
@@ -42,16 +43,18 @@ class LedgerWriter(Witness):
         self._slots: dict[Hold, tuple[mmap.mmap, int]] = {}
         self._mutex = native.mutex()
 
+    def announce(self, hold: Hold) -> None:
+        record = _SLOT.pack(0, HELD, hold.owner.encode(), hold.key.encode())
+        with self._mutex:
+            pages, offset = self._slots[hold] = self._free.pop() if self._free else self._grow()
+            pages[offset : offset + _SLOT.size] = record
+
     def note(self, hold: Hold) -> None:
         with self._mutex:
-            slot = self._slots.get(hold)
-            if slot is None:
-                if hold.token:
-                    return
-                slot = self._slots[hold] = self._free.pop() if self._free else self._grow()
-            state = INTERRUPTIBLE if hold.interrupt else HELD
-            record = _SLOT.pack(hold.deadline, state, hold.owner.encode(), hold.key.encode())
-            slot[0][slot[1] : slot[1] + _SLOT.size] = record
+            if slot := self._slots.get(hold):
+                pages, offset = slot
+                head = _HEAD.pack(hold.deadline, INTERRUPTIBLE if hold.interrupt else HELD)
+                pages[offset : offset + _HEAD.size] = head
 
     def forget(self, hold: Hold) -> None:
         with self._mutex:

@@ -24,7 +24,7 @@ class Parking:
         self._in_line: dict[str, dict[Waiter, Call]] = {}
         self._scouts: dict[str, tuple[Call, list[Call]]] = {}
 
-    def __contains__(self, call: Call) -> bool:
+    def __contains__(self, call: object) -> bool:
         return call in self._calls
 
     def __len__(self) -> int:
@@ -69,8 +69,7 @@ class Parking:
     def report(self, call: Call) -> None:
         """A launched call has its key, its place or its end."""
         for follower in self.followers(call):
-            if not follower.waiter:
-                self.join_line(follower)
+            self.join_line(follower)
 
     def join_line(self, call: Call) -> None:
         if not call.waiter:

@@ -7,10 +7,12 @@ from celery import Task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 
 from celery_dlock import internals
-from celery_dlock.attempt import Action, Attempt, Verdict
+from celery_dlock.attempt import Attempt
+from celery_dlock.delivery import Delivery
 from celery_dlock.errors import StoreUnavailable, TaskSkipped
 from celery_dlock.local import under
-from celery_dlock.locking.events import emit, logger
+from celery_dlock.locking.events import logger
+from celery_dlock.policy import Action, Verdict
 from celery_dlock.worker.loop import report_start
 from celery_dlock.worker.skip import store_skip, stores_errors
 
@@ -36,7 +38,7 @@ def locked_tracer(task: Task, trace: internals.Tracer) -> internals.Tracer:
     def locked(task_id: str, args: Any, kwargs: Any, request: dict[str, Any] | None = None) -> Any:
         request = request or {}
         orders = Orders(*request.pop(ORDERS, ()))
-        attempt, finished = Attempt(task, task_id, request), False
+        attempt, finished = Attempt(task, Delivery(task_id, request)), False
         try:
             if verdict := _take(attempt, orders, args, kwargs, request):
                 finished = verdict.action is Action.SKIP
@@ -71,7 +73,7 @@ def _take(
         attempt.error = StoreUnavailable(str(error))
         return None
     except TaskSkipped as skipped:
-        store_skip(attempt.task, attempt.id, request, skipped)
+        store_skip(attempt.task, attempt.call.id, request, skipped)
         return Verdict(Action.SKIP, attempt.key)
     except Exception as error:
         attempt.error = error
@@ -81,32 +83,33 @@ def _take(
         return None
     if verdict.action is Action.DROP:
         logger.info(
-            "%s[%s] dropped: it is a copy of a finished run.", attempt.task.name, attempt.id
+            "%s[%s] dropped: it is a copy of a finished run.", attempt.task.name, attempt.call.id
         )
         return verdict
     if orders.is_out_of_time and verdict.action is not Action.FOLLOW:
         attempt.error = attempt.timed_out(verdict, orders.waited)
         return None
     if orders.is_first_try:
-        emit("contended", attempt.key, attempt.task.name, attempt.id, reason=verdict.reason)
+        attempt.contended(verdict)
     if verdict.action is Action.SKIP:
-        store_skip(attempt.task, attempt.id, request, attempt.skipped(verdict))
+        store_skip(attempt.task, attempt.call.id, request, attempt.skipped(verdict))
     return verdict
 
 
 def _note_circumstances(attempt: Attempt, orders: Orders, request: dict[str, Any]) -> None:
-    task, attempt.has_tried = attempt.task, not orders.is_first_try
+    task, call, get = attempt.task, attempt.call, request.get
+    call.has_tried = not orders.is_first_try
     in_pool_queue = monotonic() - orders.launched if orders.launch else 0
     attempt.may_have_copies = bool(
         task.acks_late
         or task.rate_limit
-        or attempt.redelivered
-        or request.get("eta")
-        or attempt.has_tried
+        or call.redelivered
+        or get("eta")
+        or call.has_tried
         or in_pool_queue > attempt.settings.visibility_timeout / 2
     )
-    in_canvas = any(map(request.get, ("chain", "chord", "callbacks", "errbacks")))
-    attempt.is_remote = in_canvas or stores_errors(task, request)
+    in_canvas = get("chain") or get("chord") or get("callbacks") or get("errbacks")
+    attempt.is_remote = bool(in_canvas) or stores_errors(task, request)
 
 
 def _was_requeued(outcome: Any) -> bool:

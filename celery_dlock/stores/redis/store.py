@@ -1,11 +1,10 @@
 """Holds, lines and claims on Redis. `lua/prelude.lua` describes the layout."""
 
-import json
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import cycle, islice
+from itertools import cycle
 from time import monotonic, sleep
 from typing import Any
 from urllib.parse import quote
@@ -14,19 +13,14 @@ import redis
 
 from celery_dlock.errors import AccessDenied, StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Holder, Place, Store, View
-from celery_dlock.stores.redis.address import describe
+from celery_dlock.stores.redis import checkup
+from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.replies import is_denial, may_pass
-from celery_dlock.stores.redis.server import Argument, Server
+from celery_dlock.stores.redis.server import Server
 from celery_dlock.stores.redis.topology import topology_of
 
 BATCH = 500
 FAILOVER_PAUSE = 0.05
-# With as many arguments as the server's check of permissions insists on.
-KEY_COMMANDS = (
-    *("GET", "SET v", "DEL", "EXISTS", "PTTL", "HGET f", "HGETALL", "HSET f v", "HDEL f"),
-    *("ZADD 0 m", "ZREM m", "ZRANGEBYSCORE 0 0"),
-)
-OTHER_COMMANDS = ("EVAL s 0", "EVALSHA s 0", "WAIT 0 0", "PING")
 
 
 class RedisStore(Store):
@@ -36,7 +30,7 @@ class RedisStore(Store):
         self._prefix = prefix
         self._topology = topology_of(url, options, timeout=lease / 2)
         self.address = f"{url.partition('://')[0].lower()}://{self._topology.address}"
-        # One thread renews, sweeps and repeats releases, and must not linger on a dead shard.
+        # One thread renews and repeats releases, and must not linger on a dead shard.
         self._keeper_patience = lease / (2 if len(self._topology.buckets) == 1 else 8)
         self._sweep_order = cycle(self._topology.buckets)
         self._subscriptions: dict[str, Any] = {}
@@ -45,10 +39,8 @@ class RedisStore(Store):
     def acquire(self, bid: Bid) -> int | View:
         key, owner, limit, label, rank, barriers, claims = bid
         space = self._space(key)
-        keys = [f"{space}lock:{key}", f"{space}token"]
-        args: list[Argument] = [owner, limit, self._lease_ms, label, rank, len(barriers)]
-        for name in barriers:
-            keys.append(f"{space}claim:{name}:{key}")
+        keys = [f"{space}token", *_names_of(space, key, barriers)]
+        args: list[Argument] = [f"h{owner}", limit, self._lease_ms, label, rank, len(barriers)]
         _add_claims(keys, args, space, key, claims)
         reply = self._script("acquire", space, keys, args, replicated=True)
         return int(reply) if isinstance(reply, str) else _view(reply, barriers)
@@ -87,6 +79,13 @@ class RedisStore(Store):
         args: list[Argument] = [f"h{owner}"]
         _add_claims(keys, args, space, key, claims)
         self._script("remove", space, keys, args, bool(claims), self._keeper_patience)
+
+    def post_release(self, key: str, owner: str, then: Callable[[], object]) -> None:
+        space = self._space(key)
+        keys = (f"{space}deadlines", f"{space}lock:{key}")
+        self._on(
+            space, Server.post, "remove", keys, [f"h{owner}"], then, patience=self._keeper_patience
+        )
 
     def adopt_token(self, key: str, owner: str, token: int) -> None:
         """Give a hold the token of another server, and make this one's later tokens higher."""
@@ -136,16 +135,45 @@ class RedisStore(Store):
         _add_claims(keys, args, space, key, claims)
         self._script("write", space, keys, args, replicated=True)
 
+    def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
+        batches: dict[str, tuple[list[str], list[Argument]]] = {}
+        for key in claims:
+            space = self._space(key)
+            keys, args = batches.setdefault(space, ([f"{space}deadlines"], []))
+            _add_claims(keys, args, space, key, claims[key])
+        for space, (keys, args) in batches.items():
+            self._script("write", space, keys, args, replicated=True)
+
+    def post_write(self, key: str, claims: Sequence[Claim]) -> None:
+        space = self._space(key)
+        keys = [f"{space}deadlines"] * 2
+        args: list[Argument] = []
+        _add_claims(keys, args, space, key, claims)
+        self._on(space, Server.post, "write", keys, args, lambda: None)
+
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         space = self._space(key)
-        keys = [f"{space}lock:{key}", *(f"{space}claim:{name}:{key}" for name in names)]
-        return _view(self._script("read", space, keys, ()), names)
+        return _view(self._script("read", space, _names_of(space, key, names), ()), names)
 
-    def survey(self) -> Iterator[tuple[str, View]]:
+    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+        batches: defaultdict[str, list[tuple[str, list[str]]]] = defaultdict(list)
+        sizes: Counter[str] = Counter()
+        for key, names in self._scan(only).items():
+            space = self._space(key)
+            batches[space].append((key, list(names)))
+            sizes[space] += 1 + len(names)
+            if sizes[space] >= BATCH:
+                del sizes[space]
+                yield from self._read_many(space, batches.pop(space))
+        for space, batch in batches.items():
+            yield from self._read_many(space, batch)
+
+    def _scan(self, only: str) -> dict[str, set[str]]:
+        """Each key in use, with the names of its claims."""
         ours = re.compile(
             re.escape(self._prefix) + r":(?:\{\d+\}:)?(?:lock|claim:([^:]+)):(.*)", re.DOTALL
         )
-        pattern = re.sub(r"([][*?\\])", r"\\\1", self._prefix) + ":*"
+        pattern = f"{_literal(self._prefix)}:*{_literal(only)}"
         found: defaultdict[str, set[str]] = defaultdict(set)
         for space in self._one_space_a_server():
             cursor = None
@@ -153,12 +181,19 @@ class RedisStore(Store):
                 step = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", BATCH)
                 cursor, names = self._on(space, Server.command, *step)
                 for match in filter(None, map(ours.fullmatch, names)):
-                    found[match[2]].update(filter(None, [match[1]]))
-        for key, claims in found.items():
-            remaining = iter(claims)
-            view = self.read(key, list(islice(remaining, BATCH)))
-            while batch := list(islice(remaining, BATCH)):
-                view.claims.update(self.read(key, batch).claims)
+                    if only in ("", match[2]):
+                        found[match[2]].update(filter(None, [match[1]]))
+        return found
+
+    def _read_many(
+        self, space: str, batch: list[tuple[str, list[str]]]
+    ) -> Iterator[tuple[str, View]]:
+        keys = [name for key, names in batch for name in _names_of(space, key, names[:BATCH])]
+        replies = self._script("survey", space, keys, [len(names[:BATCH]) for _, names in batch])
+        for (key, names), reply in zip(batch, replies, strict=True):
+            view = _view(reply, names[:BATCH])
+            for start in range(BATCH, len(names), BATCH):
+                view.claims.update(self.read(key, names[start : start + BATCH]).claims)
             if any(view):
                 yield key, view
 
@@ -169,23 +204,14 @@ class RedisStore(Store):
     def weaknesses(self) -> list[str]:
         found = []
         for space in self._one_space_a_server():
-            found += self._on(space, _weaknesses)
-            self._check_permissions(space)
+            found += self._on(space, checkup.weaknesses)
+            names = (f"{space}lock:k", self._channel("inbox"))
+            if refused := self._on(space, checkup.refused_commands, *names):
+                raise AccessDenied(
+                    f"Redis at {self.address} does not let this user run {', '.join(refused)} on "
+                    f"the keys and channels that start with {self._prefix + ':'!r}."
+                )
         return list(dict.fromkeys(found))
-
-    def _check_permissions(self, space: str) -> None:
-        """A missing permission would otherwise show later, as an outage that never ends."""
-        commands = [
-            *([name, f"{space}lock:k", *args] for name, *args in map(str.split, KEY_COMMANDS)),
-            ["PUBLISH", self._channel("inbox"), "rank"],
-            ["SUBSCRIBE", self._channel("inbox")],
-            *map(str.split, OTHER_COMMANDS),
-        ]
-        if refused := self._script("permitted", space, [], list(map(json.dumps, commands))):
-            raise AccessDenied(
-                f"Redis at {self.address} does not let this user run {', '.join(refused)} on "
-                f"the keys and channels that start with {self._prefix + ':'!r}."
-            )
 
     def close(self) -> None:
         self._topology.forget()
@@ -233,31 +259,20 @@ class RedisStore(Store):
             sleep(FAILOVER_PAUSE if tries > 1 else 0)
 
 
-def _weaknesses(server: Server) -> list[str]:
-    found, memory, replication = [], server.info("memory"), server.info("replication")
-    where, policy = describe(server.arguments), memory.get("maxmemory_policy", "")
-    if policy.startswith("allkeys"):
-        found.append(
-            f"Redis at {where} has maxmemory-policy {policy}, which can evict a held lock. "
-            "Use noeviction."
-        )
-    elif policy.startswith("volatile") and memory.get("maxmemory") != "0":
-        found.append(
-            f"Redis at {where} has maxmemory-policy {policy}. Held locks are safe, but a full "
-            "server evicts claims, so a duplicate may run after its original. Use noeviction."
-        )
-    if replication.get("connected_slaves", "0") != "0":
-        found.append(
-            f"Redis at {where} has replicas. A failover can forget a hold if the primary was cut "
-            "off from all of them, or if one that lagged is promoted."
-        )
-        if "min_slaves_good_slaves" not in replication:
-            found[-1] += " Set min-replicas-to-write 1 and min-replicas-max-lag 2 to narrow that."
-    return found
-
-
 def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"([][*?\\])", r"\\\1", text)
+
+
+def _names_of(space: str, key: str, claims: Sequence[str]) -> list[str]:
+    """A key's hash, and these of its claims."""
+    names = [f"{space}lock:{key}"]
+    for claim in claims:
+        names.append(f"{space}claim:{claim}:{key}")
+    return names
 
 
 def _add_claims(

@@ -28,6 +28,12 @@ def text_of(name: str) -> str:
     return unquote(name) if name.strip("%.") else name[1:]
 
 
+def whose(path: str) -> tuple[str, str]:
+    """The name and the key of the claim at a path."""
+    name, _, key = text_of(path.rpartition("/")[2]).partition(":")
+    return name, key
+
+
 def _data(claim: Claim) -> bytes:
     return f"{math.ceil(claim.ttl * 1000)} {claim.value}".encode()
 
@@ -125,7 +131,7 @@ class Claims:
         """The live claims among these nodes, with their keys. Lapsed ones are removed."""
         session, live, removals = self._session, [], []
         for path, request in [(path, session.client.get_async(path)) for path in paths]:
-            name, _, key = text_of(path.rpartition("/")[2]).partition(":")
+            name, key = whose(path)
             node = session.find(request)
             if claim := self._live(name, node):
                 live.append((key, claim))

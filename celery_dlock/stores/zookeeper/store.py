@@ -266,9 +266,9 @@ class ZooKeeperStore(Store):
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         return self._run(lambda: self._tree.view(self._folder(key), *self._tree.look(key, names)))
 
-    def survey(self) -> Iterator[tuple[str, View]]:
+    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
         self._prepare()
-        return self._tree.survey()
+        return self._tree.survey(only)
 
     def sweep(self) -> None:
         self._prepare()

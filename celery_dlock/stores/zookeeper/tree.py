@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from celery_dlock.stores.base import Claim, Holder, View
-from celery_dlock.stores.zookeeper.claims import Claims, node_name, text_of
+from celery_dlock.stores.zookeeper.claims import Claims, node_name, text_of, whose
 from celery_dlock.stores.zookeeper.session import Session
 
 HOLD, WAIT = "hold-", "wait-"
@@ -55,14 +55,15 @@ class Tree:
                 view.line.append(label)
         return view
 
-    def survey(self) -> Iterator[tuple[str, View]]:
+    def survey(self, only: str) -> Iterator[tuple[str, View]]:
         run = self._session.run
         claims: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
         for bucket in run(self._below, self.claims.folder):
-            for paths in _batches(run(self._below, bucket)):
+            nodes = [path for path in run(self._below, bucket) if only in ("", whose(path)[1])]
+            for paths in _batches(nodes):
                 for key, claim in run(self.claims.inspect, paths):
                     claims[key][claim.name] = claim
-        for folders in _batches(run(self._below, self.locks)):
+        for folders in _batches([self.folder(only)] if only else run(self._below, self.locks)):
             for folder, view in run(self._views, folders):
                 key = text_of(folder.rpartition("/")[2])
                 if any(view := view._replace(claims=claims.pop(key, {}))):

@@ -3,4 +3,5 @@
 local removed = redis.call('HDEL', KEYS[2], ARGV[1])
 write_claims(3, 2)
 if removed == 1 then settle(KEYS[2]) end
-sweep(4)
+-- Now and then, for the sake of programs that end before their keeper sweeps.
+if micros % 7 == 0 then sweep(32) end

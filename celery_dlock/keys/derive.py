@@ -1,13 +1,13 @@
-"""From a call to its key. Old and new workers must agree on this: see docs/formats.md."""
+"""A task's keys: its name and a digest of the arguments, or what its `lock_key` makes of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from celery_dlock.canonical import Unstable, canonical, digest
 from celery_dlock.errors import ConfigurationError
-from celery_dlock.lock_key import Derive, from_function, from_template
-from celery_dlock.signature import SURPLUS, Arguments, Signature
+from celery_dlock.keys.forms import Unstable, canonical, digest
+from celery_dlock.keys.lock_key import Derive, from_function, from_template
+from celery_dlock.keys.signature import SURPLUS, Arguments, Signature
 
 MAX_KEY_BYTES = 200
 

@@ -13,9 +13,9 @@ from uuid import UUID
 
 from kombu.utils.json import dumps, loads
 
-from celery_dlock.canonical import as_received, canonical
 from celery_dlock.errors import ConfigurationError
-from celery_dlock.signature import VARIADIC, Arguments, Signature
+from celery_dlock.keys.forms import as_received, canonical
+from celery_dlock.keys.signature import VARIADIC, Arguments, Signature
 
 Derive = Callable[[Arguments], object]
 

@@ -1,0 +1,47 @@
+"""What in a server's set-up weakens the guarantees, or would make locking fail."""
+
+import json
+
+from celery_dlock.stores.redis.address import describe
+from celery_dlock.stores.redis.server import Server
+
+# With as many arguments as the server's check of permissions insists on.
+KEY_COMMANDS = (
+    *("GET", "SET v", "DEL", "EXISTS", "PTTL", "HGET f", "HGETALL", "HSET f v", "HDEL f"),
+    *("ZADD 0 m", "ZREM m", "ZRANGEBYSCORE 0 0"),
+)
+OTHER_COMMANDS = ("EVAL s 0", "EVALSHA s 0", "WAIT 0 0", "PING")
+
+
+def refused_commands(server: Server, key: str, channel: str) -> list[str]:
+    """A missing permission would otherwise show later, as an outage that never ends."""
+    commands = [
+        *([name, key, *args] for name, *args in map(str.split, KEY_COMMANDS)),
+        ["PUBLISH", channel, "rank"],
+        ["SUBSCRIBE", channel],
+        *map(str.split, OTHER_COMMANDS),
+    ]
+    return list(server.script("permitted", [key], list(map(json.dumps, commands))))
+
+
+def weaknesses(server: Server) -> list[str]:
+    found, memory, replication = [], server.info("memory"), server.info("replication")
+    where, policy = describe(server.arguments), memory.get("maxmemory_policy", "")
+    if policy.startswith("allkeys"):
+        found.append(
+            f"Redis at {where} has maxmemory-policy {policy}, which can evict a held lock. "
+            "Use noeviction."
+        )
+    elif policy.startswith("volatile") and memory.get("maxmemory") != "0":
+        found.append(
+            f"Redis at {where} has maxmemory-policy {policy}. Held locks are safe, but a full "
+            "server evicts claims, so a duplicate may run after its original. Use noeviction."
+        )
+    if replication.get("connected_slaves", "0") != "0":
+        found.append(
+            f"Redis at {where} has replicas. A failover can forget a hold if the primary was cut "
+            "off from all of them, or if one that lagged is promoted."
+        )
+        if "min_slaves_good_slaves" not in replication:
+            found[-1] += " Set min-replicas-to-write 1 and min-replicas-max-lag 2 to narrow that."
+    return found

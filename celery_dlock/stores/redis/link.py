@@ -1,0 +1,90 @@
+"""One connection to Redis. redis-py's client adds several times the cost of the round trip; its
+connections do not.
+"""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+from hiredis import pack_command
+from redis.exceptions import NoScriptError, ResponseError
+
+Argument = str | int
+
+
+def _load(name: str) -> tuple[str, str]:
+    source = (_LUA / "prelude.lua").read_text() + (_LUA / f"{name}.lua").read_text()
+    return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source
+
+
+# Read now: an import that a keeper's thread is in when the process forks stays locked in the child.
+_LUA = files(__package__) / "lua"
+_SCRIPTS = {name: _load(name) for name in (file.name[:-4] for file in _LUA.iterdir())}
+
+
+class Link:
+    """It connects when it is used, also after it was closed."""
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        arguments = dict(arguments)
+        self.connection = arguments.pop("connection_class")(**arguments)
+        self._proven: set[str] = set()
+        """The scripts that have run on this connection, so that the server has them."""
+        self._unread: list[Callable[[], object]] = []
+        """For each posted script, whom to tell that it has run."""
+
+    def exchange(self, *command: Argument) -> Any:
+        try:
+            self._send(command)
+            while self._unread:
+                self._read_posted()
+            return self.connection.read_response()
+        except NoScriptError:
+            self._proven.clear()
+            raise
+        except BaseException:
+            # An unread reply would pass for that of the next command.
+            self.close()
+            raise
+
+    def evaluate(self, name: str, keys: Sequence[str], args: Sequence[Argument]) -> Any:
+        digest, source = _SCRIPTS[name]
+        try:
+            reply = self.exchange("EVALSHA", digest, len(keys), *keys, *args)
+        except NoScriptError:
+            reply = self.exchange("EVAL", source, len(keys), *keys, *args)
+        self._proven.add(name)
+        return reply
+
+    def post(
+        self, name: str, keys: Sequence[str], args: Sequence[Argument], then: Callable[[], object]
+    ) -> None:
+        """Send a script and leave its reply to the next exchange, which calls `then` if it ran."""
+        if name not in self._proven:
+            self.evaluate(name, keys, args)
+            then()
+            return
+        try:
+            self._send(("EVALSHA", _SCRIPTS[name][0], len(keys), *keys, *args))
+            self._unread.append(then)
+        except BaseException:
+            self.close()
+            raise
+
+    def _send(self, command: Any) -> None:
+        self.connection.send_packed_command([pack_command(command)], check_health=False)
+
+    def _read_posted(self) -> None:
+        then = self._unread.pop(0)
+        try:
+            self.connection.read_response()
+        except ResponseError:
+            self._proven.clear()
+        else:
+            then()
+
+    def close(self) -> None:
+        self._unread.clear()
+        self._proven.clear()
+        self.connection.disconnect()
