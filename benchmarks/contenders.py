@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from typing import Any
 
 import redis
@@ -90,7 +91,7 @@ def create_app(setup: Setup) -> Celery:
     app.conf.broker_transport_options = {"polling_interval": 0.001} if setup.in_process else {}
     app.conf.result_backend = "cache+memory://" if setup.results else None
     options = task_options(app, setup)
-    lockers: list[Locker] = []
+    own_locker, is_kazoo = cache(partial(locker, setup)), setup.contender == "kazoo"
 
     def busy(key: str, seconds: float) -> None:
         note(setup, "start")
@@ -99,15 +100,15 @@ def create_app(setup: Setup) -> Celery:
 
     @app.task(name="empty", **options)
     def empty(key: Any) -> None:
-        pass
+        if is_kazoo:
+            with own_locker()(key):
+                pass
 
     @app.task(name="guarded", bind=True, max_retries=None, **options)
     def guarded(self: Any, key: str, seconds: float) -> None:
         if options:
             return busy(key, seconds)
-        if not lockers:
-            lockers.append(locker(setup))
-        lock: Any = lockers[0](key)
+        lock: Any = own_locker()(key)
         if not lock.acquire(blocking=setup.contender != "self.retry"):
             raise self.retry(countdown=1)
         try:

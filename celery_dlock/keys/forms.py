@@ -35,7 +35,7 @@ class _Encoder(JSONEncoder):
 _sorted = _Encoder(sort_keys=True, separators=(",", ":")).encode
 _unsorted = _Encoder().encode
 # What a dict's key looks like if it was a number, a boolean or None, which sort otherwise.
-_may_have_been_no_text = re.compile(r'[{,]"(?:[-\d][^",]{0,400}|true|false|null|NaN|Infinity)":')
+_may_have_been_no_text = re.compile(r'"(?:[-\d][^",]{0,400}|true|false|null|NaN|Infinity)":')
 
 
 def canonical(value: Any, as_json: bool = True) -> str:

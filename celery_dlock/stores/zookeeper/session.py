@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import select
 import socket
 import ssl
 import threading
@@ -13,7 +14,7 @@ from urllib.parse import unquote
 
 from kazoo import exceptions
 from kazoo.client import KazooClient
-from kazoo.handlers.threading import KazooTimeoutError
+from kazoo.handlers.threading import KazooTimeoutError, SequentialThreadingHandler
 from kazoo.protocol.states import KazooState, KeeperState
 from kazoo.security import make_digest_acl
 
@@ -37,6 +38,17 @@ _kazoo_logger.setLevel(logging.ERROR)
 
 class Conflict(Exception):
     """A node came or went between reading and writing: read again."""
+
+
+class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
+    def select(self, readers: Any, writers: Any, errors: Any, timeout: float | None = None) -> Any:
+        """kazoo selects five times for each request, and its own way opens an epoll each time."""
+        poll = select.poll()
+        for sockets, events in (readers, select.POLLIN), (writers, select.POLLOUT):
+            for each in sockets:
+                poll.register(each, events)
+        ready = dict(poll.poll(None if timeout is None else timeout * 1000))
+        return [[each for each in given if each.fileno() in ready] for given in (readers, writers)]
 
 
 class Session:
@@ -202,6 +214,7 @@ def _client_arguments(
     hosts: str, credentials: str, options: Mapping[str, Any], lease: float
 ) -> dict[str, Any]:
     arguments = {"check_hostname": bool(options.get("verify_certs", True)), **options}
+    arguments.setdefault("handler", _Handler())
     logins = {tuple(login) for login in options.get("auth_data", ())}
     if credentials:
         logins.add(("digest", unquote(credentials)))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from kazoo import exceptions
 
@@ -58,31 +58,47 @@ class ZooKeeperStore(Store):
         return self._change(self._acquire, f"{self._folder(bid.key)}/{HOLD}{bid.owner}", bid)
 
     def _acquire(self, path: str, bid: Bid) -> int | View:
-        folder = self._folder(bid.key)
         first_try = path not in self._nodes
-        node = self._nodes[path] = _Node(monotonic())
-        token = None
-        if first_try and not bid.rank and not bid.barriers:
-            with suppress(Conflict):
-                token = self._created(self._create(bid, path, folder_exists=False))
-                node.alone = True
-        if token is None:
-            # A waiter that is refused on an old view only waits on, and a grant is verified.
-            children, claims = self._tree.look(bid.key, bid.barriers, not (bid.rank and first_try))
-            creation = None
-            if HOLD + bid.owner not in (children or ()):
-                if claims or not _admits(bid.limit, bid.rank, children or ()):
-                    view = self._tree.view(folder, children, claims)
-                    if not claims and len(view.holders) < len(_named(HOLD, children)):
-                        raise Conflict
-                    del self._nodes[path]
-                    return view
-                creation = self._create(bid, path, children is not None, children or ())
-            token = self._verify(bid, path, creation)
-            if WAIT + bid.rank in (children or ()) and creation:
-                self._nodes.pop(f"{folder}/{WAIT}{bid.rank}", None)
-        if bid.claims:
+        self._nodes[path] = _Node(monotonic())
+        token = self._take_unused(bid, path) if first_try and not bid.rank else None
+        answer = token or self._take_in_turn(bid, path, first_try)
+        if isinstance(answer, View):
+            del self._nodes[path]
+        elif bid.claims:
             self._claims.write(bid.key, bid.claims)
+        return answer
+
+    def _take_unused(self, bid: Bid, path: str) -> int | None:
+        """The usual case in the fewest requests: the key has no folder, and no claim bars it."""
+        # Unseen, a barrier would leave a hold for a moment, for which another call is skipped.
+        if bid.barriers and self._tree.look(bid.key, bid.barriers, sync=False) != (None, {}):
+            return None
+        with suppress(Conflict):
+            creation = self._create(bid, path, folder_exists=False)
+            # Again, for a holder that has come, written a claim and gone meanwhile.
+            barriers = self._claims.request(bid.key, bid.barriers)
+            token = self._created(creation)
+            if self._claims.collect(barriers):
+                self._back_out(path)
+            self._nodes[path].alone = True
+            return token
+        return None
+
+    def _take_in_turn(self, bid: Bid, path: str, first_try: bool) -> int | View:
+        folder = self._folder(bid.key)
+        # A waiter that is refused on an old view only waits on, and a grant is verified.
+        children, claims = self._tree.look(bid.key, bid.barriers, not (bid.rank and first_try))
+        names = children or ()
+        if HOLD + bid.owner in names:
+            return self._verify(bid, path, None)
+        if claims or not _admits(bid.limit, bid.rank, names):
+            view = self._tree.view(folder, children, claims)
+            if not claims and len(view.holders) < len(_named(HOLD, names)):
+                raise Conflict
+            return view
+        token = self._verify(bid, path, self._create(bid, path, children is not None, names))
+        if WAIT + bid.rank in names:
+            self._nodes.pop(f"{folder}/{WAIT}{bid.rank}", None)
         return token
 
     def _create(self, bid: Bid, path: str, folder_exists: bool, others: Sequence[str] = ()) -> Any:
@@ -110,7 +126,7 @@ class ZooKeeperStore(Store):
 
     def _verify(self, bid: Bid, path: str, creation: Any) -> int:
         """Look again after creating a hold: a rival or a claim may have got in between."""
-        folder, session = self._folder(bid.key), self._session
+        folder = self._folder(bid.key)
         # A session's reads are at least as new as its own write.
         children, claims = self._tree.look(bid.key, bid.barriers, sync=not creation)
         token = self._created(creation) if creation else None
@@ -123,11 +139,14 @@ class ZooKeeperStore(Store):
         ours = set() if creation else {claim[:2] for claim in bid.claims}
         barred = any(claim[:2] not in ours for claim in claims.values())
         if token is None or barred:
-            session.find(self._client.delete_async(path))
-            session.remove_if_empty(folder)
-            raise Conflict
+            self._back_out(path)
         self._nodes[path].alone = len(children or ()) == 1
         return token
+
+    def _back_out(self, path: str) -> NoReturn:
+        self._session.find(self._client.delete_async(path))
+        self._session.remove_if_empty(path.rpartition("/")[0])
+        raise Conflict
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         path = f"{self._folder(key)}/{HOLD}{owner}"
@@ -168,10 +187,10 @@ class ZooKeeperStore(Store):
         if claims:
             if not (all(claim.ttl for claim in claims) and self._claims.create(key, claims, path)):
                 self._claims.write(key, claims, hold=path)
-            self._remove_if_unused(folder)
+            self._tree.remove_empty([folder])
         elif not (node and node.alone and self._remove_with_folder(path, folder)):
             removal = self._client.delete_async(path)
-            self._remove_if_unused(folder)
+            self._tree.remove_empty([folder])
             self._session.find(removal)
         self._nodes.pop(path, None)
 
@@ -183,12 +202,6 @@ class ZooKeeperStore(Store):
             return bool(self._session.results(transaction.commit_async()))
         except (exceptions.NotEmptyError, exceptions.NoNodeError):
             return False
-
-    def _remove_if_unused(self, folder: str) -> None:
-        # Asked first, because a write that fails costs as much as one that succeeds.
-        stat = self._session.wait(self._client.exists_async(folder))
-        if stat and not stat.numChildren:
-            self._session.remove_if_empty(folder)
 
     def ticket(self) -> int:
         return self._run(self._touch)

@@ -13,7 +13,7 @@ BATCH = 100
 
 
 class Tree:
-    """`look` and `view` are for use within `Session.run`."""
+    """`look`, `view` and `remove_empty` are for use within `Session.run`."""
 
     def __init__(self, session: Session, prefix: str) -> None:
         self._session = session
@@ -79,14 +79,15 @@ class Tree:
         """Remove empty folders and lapsed claims. Yields the cost of each step, in nodes."""
         run = self._session.run
         for folders in _batches([f for f in run(self._below, self.locks) if f not in in_use]):
-            run(self._remove_empty, folders)
+            run(self.remove_empty, folders)
             yield len(folders)
         for bucket in run(self._below, self.claims.folder):
             for paths in _batches(run(self._below, bucket)):
                 yield 1 + len(run(self.claims.inspect, paths))
-            run(self._remove_empty, [bucket])
+            run(self.remove_empty, [bucket])
 
-    def _remove_empty(self, folders: Sequence[str]) -> None:
+    def remove_empty(self, folders: Sequence[str]) -> None:
+        # Asked first, because a write that fails costs as much as one that succeeds.
         for folder, request in [(f, self._client.exists_async(f)) for f in folders]:
             if (stat := self._session.wait(request)) and not stat.numChildren:
                 self._session.remove_if_empty(folder)
