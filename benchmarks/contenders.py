@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import redis
-from celery import Celery
+from celery import Celery, Task
 
 Locker = Callable[[str], AbstractContextManager[Any]]
 
@@ -63,6 +63,8 @@ def task_options(app: Celery, setup: Setup) -> dict[str, Any]:
         app.conf.dlock_url = url
         chosen = {"unique": True} if variant == "unique" else {"on_contention": variant or "skip"}
         return {"base": LockedTask, "lock_args": ["key"], "on_contention": "skip", **chosen}
+    if name == "floor":
+        return {"base": _pinging(url)}
     if name == "celery-once":
         from celery_once import QueueOnce
 
@@ -83,6 +85,23 @@ def task_options(app: Celery, setup: Setup) -> dict[str, Any]:
         # By default each run blocks for a second on the lock that its own sender took.
         return {"base": OnOurRedis, "heimdall": {"unique": True, "unique_lock_blocking": False}}
     return {}
+
+
+def _pinging(url: str) -> type[Task]:
+    """The least that any lock must do: wait for one answer, and send one more command."""
+    connection = redis.ConnectionPool.from_url(url, protocol=2).make_connection()
+
+    class Pinging(Task):
+        unread = 0
+
+        def __call__(self, *args: Any) -> None:
+            connection.send_packed_command([b"PING\r\n"])
+            for _ in range(self.unread + 1):
+                connection.read_response()
+            connection.send_packed_command([b"PING\r\n"])
+            self.unread = 1
+
+    return Pinging
 
 
 def create_app(setup: Setup) -> Celery:

@@ -91,7 +91,7 @@ def added_time(rig: Rig, names: list[str], *args: int, **fields: Any) -> dict[st
 
 
 def measure(rig: Rig) -> Iterator[Result]:
-    names = ["dlock skip", "dlock retry", "dlock wait", *PEERS, "celery-heimdall"]
+    names = ["dlock skip", "dlock retry", "dlock wait", *PEERS, "celery-heimdall", "floor"]
     many = rig.rounds * 3
     times = added_time(rig, names, 300, rounds=many)
     yield Result("Added to a task", "µs", times, "dlock skip", PEERS, 0.5, chart="Locking a task")

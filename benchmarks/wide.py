@@ -1,10 +1,14 @@
 """Other inputs and interfaces than those that the goals name."""
 
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import cache
+from pathlib import Path
 
 from benchmarks.contenders import Setup, create_app
 from benchmarks.cost import PEERS, added_time, duplicate, fresh_keys, lock_new_keys
@@ -30,24 +34,29 @@ def import_time(setup: Setup) -> float:
         "import celery.app.task, redis, time; started = time.perf_counter()\n"
         f"import {module}; print(time.perf_counter() - started)"
     )
-    return float(subprocess.check_output([sys.executable, "-c", program])) * 1000
+    # With bytecode, as after an install. The round that warms up writes it.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": "bytecode"}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=env)) * 1000
 
 
-def list_keys(url: str) -> float:
+def command_line(url: str, folder: Path, *arguments: str) -> float:
+    (folder / "listed.py").write_text(f"dlock_url = {url!r}")
     started = time.perf_counter()
-    command = [sys.executable, "-m", "celery", "-b", url, "dlock", "list", "--json"]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    command = [sys.executable, "-m", "celery", "--config", "listed", "dlock", *arguments]
+    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - started
 
 
-def crowd(url: str, keys: int) -> None:
+@contextmanager
+def crowd(url: str, keys: int) -> Iterator[None]:
     # Imported late, like every contender: it adds a header to all that its process sends.
     from celery_dlock.stores import open_store
     from celery_dlock.stores.base import Bid
 
-    store = open_store(url, {}, "dlock", 3600)
-    for number in range(keys):
-        store.acquire(Bid(f"crowd-{number}", "owner"))
+    with closing(open_store(url, {}, "dlock", 3600)) as store, ThreadPoolExecutor(16) as threads:
+        bids = [Bid(f"crowd-{number}", "owner") for number in range(keys)]
+        list(threads.map(store.acquire, bids))
+        yield
 
 
 def measure(rig: Rig) -> Iterator[Result]:
@@ -69,16 +78,22 @@ def measure(rig: Rig) -> Iterator[Result]:
         names = ["plain", skip, "dlock wait", *PEERS]
         rates = rig.compare(throughput, names, 500, slots=SLOTS, pool=pool, rounds=3)
         yield Result(f"Empty tasks, {pool} pool", "/s", rates, skip, PEERS, None, True)
-    names = ["plain", f"{skip} on ZooKeeper"]
+    names = ["plain", f"{skip} on ZooKeeper", "kazoo"]
     rates = rig.compare(throughput, names, 500, slots=SLOTS)
-    yield Result("Empty tasks on ZooKeeper", "/s", rates, names[1], ["plain"], None, True)
+    yield Result("Empty tasks on ZooKeeper", "/s", rates, names[1], ["kazoo"], None, True)
 
     for title, eager in ("A direct call", False), ("apply()", True):
         yield Result(title, "µs", rig.compare(call_locally, ["plain", skip], 300, eager))
     names = ["dlock", *PEERS, "celery-heimdall"]
     yield Result("Import", "ms", rig.compare(import_time, names), "dlock", PEERS)
 
-    crowd(rig.redis.url, 100_000)
-    yield Result("dlock list, 100,000 keys", "s", {"dlock": list_keys(rig.redis.url)})
-    times = rig.compare(lock_new_keys, ["dlock", "redis-py"], 300)
-    yield Result("Lock among 100,000 keys", "µs", times, "dlock", ["redis-py"])
+    for ours, peer, server in [
+        ("dlock", "redis-py", rig.redis),
+        ("dlock on ZooKeeper", "kazoo", rig.zookeeper),
+    ]:
+        with crowd(server.url, 100_000):
+            commands = [("list",), ("list", "--json"), ("release", "--yes", "crowd-0")]
+            times = {" ".join(c): command_line(server.url, rig.folder, *c) for c in commands}
+            yield Result(f"Commands among 100,000 keys, {ours}", "s", times)
+            times = rig.compare(lock_new_keys, [ours, peer], 300)
+            yield Result("Lock among 100,000 keys", "µs", times, ours, [peer])

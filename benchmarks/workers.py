@@ -124,7 +124,7 @@ def _store_calls(setup: Setup) -> int:
 
 def measure_throughput(rig: Rig) -> Iterator[Result]:
     ours, peers = ["dlock skip", "dlock retry", "dlock wait"], [*PEERS, "celery-heimdall"]
-    rates = rig.compare(throughput, ["plain", *ours, *peers], 1500, slots=SLOTS)
+    rates = rig.compare(throughput, ["plain", "floor", *ours, *peers], 1500, slots=SLOTS)
     slowest = min(ours, key=rates.__getitem__)
     yield Result("Empty tasks, beside plain Celery", "/s", rates, slowest, ["plain"], 0.9, True)
     yield Result("Empty tasks, beside the peers", "/s", rates, slowest, peers, 1, True)
