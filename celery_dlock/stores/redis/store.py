@@ -8,6 +8,7 @@ from itertools import cycle
 from time import monotonic, sleep
 from typing import Any
 from urllib.parse import quote
+from zlib import crc32
 
 import redis
 
@@ -29,10 +30,12 @@ class RedisStore(Store):
         self._lease_ms = _milliseconds(lease)
         self._prefix = prefix
         self._topology = topology_of(url, options, timeout=lease / 2)
+        self._spaces = [f"{prefix}:{bucket}" for bucket in self._topology.buckets]
+        """What comes before the names of a bucket's keys."""
         self.address = f"{url.partition('://')[0].lower()}://{self._topology.address}"
         # One thread renews and repeats releases, and must not linger on a dead shard.
-        self._keeper_patience = lease / (2 if len(self._topology.buckets) == 1 else 8)
-        self._sweep_order = cycle(self._topology.buckets)
+        self._keeper_patience = lease / (2 if len(self._spaces) == 1 else 8)
+        self._sweep_order = cycle(self._spaces)
         self._subscriptions: dict[str, Any] = {}
         self._pinged: set[str] = set()
 
@@ -41,7 +44,8 @@ class RedisStore(Store):
         space = self._space(key)
         keys = [f"{space}token", *_names_of(space, key, barriers)]
         args: list[Argument] = [f"h{owner}", limit, self._lease_ms, label, rank, len(barriers)]
-        _add_claims(keys, args, space, key, claims)
+        if claims:
+            _add_claims(keys, args, space, key, claims)
         reply = self._script("acquire", space, keys, args, replicated=True)
         return int(reply) if isinstance(reply, str) else _view(reply, barriers)
 
@@ -198,8 +202,7 @@ class RedisStore(Store):
                 yield key, view
 
     def sweep(self) -> None:
-        space = f"{self._prefix}:{next(self._sweep_order)}"
-        self._script("sweep", space, [], [BATCH], patience=self.lease / 8)
+        self._script("sweep", next(self._sweep_order), [], [BATCH], patience=self.lease / 8)
 
     def weaknesses(self) -> list[str]:
         found = []
@@ -217,7 +220,8 @@ class RedisStore(Store):
         self._topology.forget()
 
     def _space(self, key: str) -> str:
-        return f"{self._prefix}:{self._topology.bucket(key)}"
+        spaces = self._spaces
+        return spaces[crc32(key.encode()) % len(spaces) if len(spaces) > 1 else 0]
 
     def _channel(self, inbox: str) -> str:
         return quote(f"{self._prefix}:wake:{inbox}", safe=":@{}")
@@ -226,8 +230,8 @@ class RedisStore(Store):
         if self._topology.fails_over:
             # No server redirects a SCAN, so a shard that was added would go unseen.
             self._topology.forget()
-        spaces = (f"{self._prefix}:{bucket}" for bucket in self._topology.buckets)
-        return list({self._on(space, lambda server: server): space for space in spaces}.values())
+        spaces = {self._on(space, lambda server: server): space for space in self._spaces}
+        return list(spaces.values())
 
     def _script(
         self,

@@ -1,6 +1,5 @@
 """Which server has a key: the only one, the one that Sentinel names, or a cluster's shard."""
 
-import zlib
 from collections.abc import Callable, Mapping
 from itertools import count
 from time import monotonic
@@ -29,9 +28,6 @@ class Lone:
         arguments = connection_arguments(url, options, timeout)
         self.address = f"{describe(arguments)}/{arguments['db']}"
         self._server = Server(arguments)
-
-    def bucket(self, key: str) -> str:
-        return ""
 
     def server(self, name: str) -> Server:
         return self._server
@@ -101,9 +97,6 @@ class Sentinel(_Discovered):
         self._primary: Server | None = None
         self._ask_again_at = 0.0
 
-    def bucket(self, key: str) -> str:
-        return ""
-
     def server(self, name: str) -> Server:
         return self._primary or self._discover()
 
@@ -155,9 +148,6 @@ class Cluster(_Discovered):
         super().__init__(nodes[0], nodes, timeout)
         self.buckets = tuple(_evenly_spread_tags(self.BUCKETS))
         self._slots: list[tuple[int, int, Server]] = []
-
-    def bucket(self, key: str) -> str:
-        return self.buckets[zlib.crc32(key.encode()) % self.BUCKETS]
 
     def server(self, name: str) -> Server:
         slot = key_slot(name.encode())
