@@ -17,7 +17,7 @@ from harness.marks import on_both_stores
 from harness.processes import ask, until
 from harness.proxy import Proxy
 from harness.servers import ZooKeeper
-from harness.store_suite import StoreSuite, clients_of, take
+from harness.store_suite import StoreSuite, clients_of, is_refused, take
 
 
 class TestMemory(StoreSuite):
@@ -141,6 +141,29 @@ def test_on_zookeeper_a_bid_that_a_rival_overtook_backs_out(zookeeper_server):
         slow._tree.look = look_and_be_overtaken
         assert isinstance(slow.acquire(Bid("k", "slow", limit=2)), View)
         assert len(rival.read("k").holders) == 2
+
+
+def test_on_zookeeper_a_bid_sees_a_claim_that_came_after_its_first_look(zookeeper_server):
+    prefix = uuid.uuid4().hex
+    slow, rival = (open_store(zookeeper_server.url, {}, prefix, 30) for _ in range(2))
+    with closing(slow), closing(rival):
+        look = slow._tree.look
+
+        def look_and_be_overtaken(*args, **kwargs):
+            slow._tree.look, found = look, look(*args, **kwargs)
+            rival.release("k", take(rival)[0], [Claim("done", "v", 30)])
+            return found
+
+        slow._tree.look = look_and_be_overtaken
+        assert list(slow.acquire(Bid("k", "slow", barriers=["done"])).claims) == ["done"]
+        assert not rival.read("k").holders
+
+
+def test_on_zookeeper_a_barred_bid_never_holds_the_key(zookeeper_server):
+    with closing(open_store(zookeeper_server.url, {}, uuid.uuid4().hex, 30)) as store:
+        store.write("k", [Claim("done", "v", 30)])
+        assert is_refused(store, barriers=["done"])
+        assert store._client.exists(store._tree.locks).cversion == 0
 
 
 def test_a_client_outlives_a_zookeeper_that_has_lost_its_data(folder):

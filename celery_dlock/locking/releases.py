@@ -8,6 +8,7 @@ from celery_dlock.locking.hold import Hold
 from celery_dlock.stores.base import Claim, Store
 
 BUSY_WITHIN = 0.05
+ANSWER_DUE_AFTER = 0.05
 
 
 class Releases:
@@ -18,7 +19,7 @@ class Releases:
         self._owed: dict[Hold, tuple[Sequence[Claim], float]] = {}
         self.posted: dict[Hold, float] = {}
         """Sent at these times, with the answer not read yet."""
-        self._last_post = -BUSY_WITHIN
+        self._last_post = 0.0
 
     def make(self, hold: Hold, claims: Sequence[Claim] = ()) -> None:
         self._store.release(hold.key, hold.owner, claims)
@@ -42,7 +43,7 @@ class Releases:
         self._owed[hold] = (claims, monotonic() + pointless_after)
         self._repeat_soon()
 
-    def chase(self, older_than: float = BUSY_WITHIN) -> None:
+    def chase(self, older_than: float = ANSWER_DUE_AFTER) -> None:
         """No bid has followed these posts, or they were lost."""
         for hold, sent in self.posted.copy().items():
             if monotonic() - sent >= older_than:

@@ -161,6 +161,29 @@ class StoreSuite:
         assert sorted(found) == sorted(AWKWARD_KEYS)
         assert {(len(view.holders), len(view.claims)) for view in found.values()} == {(1, 1)}
 
+    def test_a_survey_can_be_limited_to_one_key(self, store):
+        for key in [*AWKWARD_KEYS, "c", "b:c"]:
+            take(store, key, claims=[Claim("c", key, 30)])
+        for key in [*AWKWARD_KEYS, "c"]:
+            ((found, view),) = store.survey(only=key)
+            assert (found, len(view.holders), view.claims["c"].value) == (key, 1, key)
+        assert not list(store.survey(only="unused"))
+
+    def test_a_survey_finds_all_of_more_than_a_batch(self, store):
+        store.write("k", [Claim(f"c{number}", "v", 60) for number in range(600)])
+        store.write_many({key: [Claim("c", key, 60)] for key in "abc"})
+        found = {key: len(view.claims) for key, view in store.survey()}
+        assert found == {"k": 600, "a": 1, "b": 1, "c": 1}
+
+    def test_what_is_posted_takes_effect_and_is_confirmed(self, store):
+        confirmed = []
+        for number in range(3):
+            owner, _ = take(store, claims=[Claim("c", "v", 30)])
+            store.post_write("k", [Claim("c")])
+            store.post_release("k", owner, lambda number=number: confirmed.append(number))
+            until(lambda: not any(store.read("k", ["c"])))
+        assert confirmed == [0, 1, 2]
+
     def test_racing_clients_hold_one_at_a_time(self, connect):
         inside, tokens = threading.Lock(), []
 

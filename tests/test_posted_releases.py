@@ -1,0 +1,110 @@
+"""A busy worker does not wait for the answer to a release, and loses nothing by that."""
+
+from contextlib import closing
+
+import pytest
+
+from celery_dlock.locking import releases
+from celery_dlock.locking.hold import Hold
+from celery_dlock.locking.ids import new_id
+from celery_dlock.locking.keeper import Keeper
+from celery_dlock.stores import open_store
+from celery_dlock.stores.base import Bid, Claim
+from harness.processes import until
+from harness.proxy import Proxy
+
+# So long that only a release can free a key within a test.
+LEASE = 1000
+
+
+@pytest.fixture
+def always_busy(monkeypatch):
+    monkeypatch.setattr(releases, "BUSY_WITHIN", float("inf"))
+
+
+@pytest.fixture
+def link(redis_server):
+    with Proxy(redis_server.port, delay=0.05) as link:
+        link.url = link.route(redis_server.url)
+        yield link
+
+
+@pytest.fixture
+def keeper(link, always_busy):
+    with closing(Keeper(open_store(link.url, {}, "p", LEASE))) as keeper:
+        keeper.release(take(keeper, "warm-up"))
+        yield keeper
+
+
+@pytest.fixture
+def no_second_tries(monkeypatch):
+    monkeypatch.setattr(releases.Releases, "chase", lambda *args, **kwargs: None)
+
+
+def take(keeper, key="k"):
+    hold = keeper.acquire(Bid(key, new_id()))
+    assert isinstance(hold, Hold), hold
+    return hold
+
+
+def test_a_release_returns_though_the_store_is_silent(keeper, link, redis_server):
+    hold = take(keeper)
+    link.stall()
+    keeper.release(hold, may_post=True)
+    assert redis_server.client.exists("p:lock:k")
+    link.heal()
+    until(lambda: not redis_server.client.exists("p:lock:k"))
+
+
+def test_a_release_that_is_lost_on_its_way_is_repeated(keeper, link, redis_server):
+    hold = take(keeper)
+    link.swallow_request_with(hold.owner.encode())
+    keeper.release(hold, may_post=True)
+    until(lambda: not redis_server.client.exists("p:lock:k"))
+    assert link.requests_lost == 1
+
+
+def test_a_release_that_the_server_refuses_is_repeated(keeper, redis_server):
+    hold = take(keeper)
+    redis_server.client.script_flush()
+    keeper.release(hold, may_post=True)
+    take(keeper, "the next bid reads the refusal")
+    until(lambda: not redis_server.client.exists("p:lock:k"))
+
+
+def test_a_bid_is_not_refused_for_a_release_that_it_overtook(no_second_tries, keeper, link):
+    hold = take(keeper)
+    link.swallow_request_with(hold.owner.encode())
+    keeper.release(hold, may_post=True)
+    assert take(keeper).token > hold.token
+    assert link.requests_lost == 1
+
+
+def test_closing_makes_sure_of_a_posted_release(keeper, link, redis_server):
+    hold = take(keeper)
+    link.swallow_request_with(hold.owner.encode())
+    keeper.release(hold, may_post=True)
+    keeper.close()
+    assert not redis_server.client.exists("p:lock:k")
+
+
+def test_a_record_is_written_before_the_release_returns(keeper, redis_server):
+    keeper.release(take(keeper), [Claim("done", "original", 60)], may_post=True)
+    assert redis_server.client.exists("p:claim:done:k")
+
+
+def test_a_local_call_returns_with_its_key_free(site, link, redis_server, always_busy):
+    site.configure(dlock_url=link.url, dlock_lease=LEASE)
+    for _ in range(3):
+        site.work("k")
+        assert not redis_server.client.keys("*:lock:k")
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "gevent", "solo"])
+def test_equal_calls_in_one_slot_never_meet_the_hold_before_them(site, pool):
+    site.configure(task_ignore_result=True, dlock_lease=LEASE)
+    for _ in range(100):
+        site.send()
+    site.worker(pool, slots=1)
+    site.wait_for("end", 100)
+    site.wait_until_free()
