@@ -19,11 +19,11 @@ def install(app: Celery) -> None:
 
 @cache
 def _install_once() -> None:
-    internals.before_revoking(_free_claims)
+    internals.before_revoking(_free_revoked)
     signals.worker_process_init.connect(_join_supervisor, weak=False)
 
 
-def _free_claims(app: Celery, task_ids: list[str]) -> None:
+def _free_revoked(app: Celery, task_ids: list[str]) -> None:
     if app in _apps:
         promises.free(app, task_ids)
 

@@ -49,6 +49,6 @@ def _create(url: str, options: Mapping[str, Any], prefix: str, lease: float) -> 
         from celery_dlock.stores.redis.store import RedisStore
 
         return RedisStore(url, options, prefix, lease)
-    from celery_dlock.stores.redlock import RedlockStore
+    from celery_dlock.stores.redlock.store import RedlockStore
 
     return RedlockStore(url, options, prefix, lease)

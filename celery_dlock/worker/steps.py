@@ -98,15 +98,15 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
 
 @cache
 def _observe_revokes() -> None:
-    internals.on_revoke_command(_free_claims)
+    internals.on_revoke_command(_free_off_the_loop)
     signals.task_revoked.connect(_on_revoked, weak=False)
 
 
 def _on_revoked(sender: Any, request: Any, **_: object) -> None:
     if isinstance(sender, LockedTask):
-        _free_claims(sender.app, [request.id])
+        _free_off_the_loop(sender.app, [request.id])
 
 
-def _free_claims(app: Celery, task_ids: list[str]) -> None:
+def _free_off_the_loop(app: Celery, task_ids: list[str]) -> None:
     if gate := _gates.get(app):
         gate.errands.submit(promises.free, app, task_ids)

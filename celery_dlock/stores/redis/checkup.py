@@ -2,7 +2,10 @@
 
 import json
 
+from celery_dlock.errors import AccessDenied
 from celery_dlock.stores.redis.address import describe
+from celery_dlock.stores.redis.client import Client
+from celery_dlock.stores.redis.layout import Space
 from celery_dlock.stores.redis.server import Server
 
 # With as many arguments as the server's check of permissions insists on.
@@ -13,18 +16,31 @@ KEY_COMMANDS = (
 OTHER_COMMANDS = ("EVAL s 0", "EVALSHA s 0", "WAIT 0 0", "PING")
 
 
-def refused_commands(server: Server, key: str, channel: str) -> list[str]:
+def check_up(client: Client) -> list[str]:
+    found = []
+    for space in client.one_space_a_server():
+        found += client.on(space, _weaknesses)
+        _check_permissions(client, space)
+    return list(dict.fromkeys(found))
+
+
+def _check_permissions(client: Client, space: Space) -> None:
     """A missing permission would otherwise show later, as an outage that never ends."""
+    channel = client.layout.channel("inbox")
     commands = [
-        *([name, key, *args] for name, *args in map(str.split, KEY_COMMANDS)),
+        *([name, space.hash("k"), *args] for name, *args in map(str.split, KEY_COMMANDS)),
         ["PUBLISH", channel, "rank"],
         ["SUBSCRIBE", channel],
         *map(str.split, OTHER_COMMANDS),
     ]
-    return list(server.script("permitted", [key], list(map(json.dumps, commands))))
+    if refused := client.script("permitted", space, [], list(map(json.dumps, commands))):
+        raise AccessDenied(
+            f"Redis at {client.address} does not let this user run {', '.join(refused)} on "
+            f"the keys and channels that start with {client.layout.prefix + ':'!r}."
+        )
 
 
-def weaknesses(server: Server) -> list[str]:
+def _weaknesses(server: Server) -> list[str]:
     found, memory, replication = [], server.info("memory"), server.info("replication")
     where, policy = describe(server.arguments), memory.get("maxmemory_policy", "")
     if policy.startswith("allkeys"):

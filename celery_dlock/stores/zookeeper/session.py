@@ -1,8 +1,6 @@
 """A kazoo client whose calls end in time, and whose lease is the one that the server granted."""
 
 import atexit
-import logging
-import select
 import socket
 import ssl
 import threading
@@ -10,15 +8,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
-from urllib.parse import unquote
 
 from kazoo import exceptions
-from kazoo.client import KazooClient
-from kazoo.handlers.threading import KazooTimeoutError, SequentialThreadingHandler
+from kazoo.handlers.threading import KazooTimeoutError
 from kazoo.protocol.states import KazooState, KeeperState
-from kazoo.security import make_digest_acl
 
-from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
+from celery_dlock.errors import AccessDenied, StoreUnavailable
+from celery_dlock.stores.zookeeper.client import create_client
 
 T = TypeVar("T")
 
@@ -31,34 +27,16 @@ _PASSING = (
 )
 _DENIALS = (exceptions.NoAuthError, exceptions.AuthFailedError, exceptions.InvalidACLError)
 
-# kazoo logs each attempt to reconnect, and at its lowest levels the credentials.
-_kazoo_logger = logging.getLogger("celery_dlock.kazoo")
-_kazoo_logger.setLevel(logging.ERROR)
-
 
 class Conflict(Exception):
     """A node came or went between reading and writing: read again."""
-
-
-class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
-    def select(self, readers: Any, writers: Any, errors: Any, timeout: float | None = None) -> Any:
-        """kazoo selects five times for each request, and its own way opens an epoll each time."""
-        poll = select.poll()
-        for sockets, events in (readers, select.POLLIN), (writers, select.POLLOUT):
-            for each in sockets:
-                poll.register(each, events)
-        ready = dict(poll.poll(None if timeout is None else timeout * 1000))
-        return [[each for each in given if each.fileno() in ready] for given in (readers, writers)]
 
 
 class Session:
     def __init__(
         self, url: str, options: Mapping[str, Any], lease: float, on_change: Callable[[], None]
     ) -> None:
-        # Not urlsplit, which takes one IPv6 address at most and quotes a password in its errors.
-        location, slash, path = url.partition("://")[2].partition("/")
-        credentials, _, hosts = location.rpartition("@")
-        self.chroot = (slash + path).rstrip("/")
+        self.client, hosts, self.chroot = create_client(url, options, lease)
         self.address = f"zookeeper://{hosts}{self.chroot}"
         self.requested_lease = self.lease = lease
         self.generation = 0
@@ -71,15 +49,6 @@ class Session:
         self._deadline = threading.local()
         self._has_alternatives = "," in hosts
         self._heard_at = 0.0
-        try:
-            if "@" in path:
-                raise ValueError  # A / in the password: its start would pass for a port.
-            self.client = KazooClient(**_client_arguments(hosts, credentials, options, lease))
-        except (TypeError, ValueError, exceptions.ConfigurationError) as error:
-            raise ConfigurationError(
-                "ZooKeeper needs dlock_url = 'zookeeper://host:port,host:port/chroot', and "
-                f"dlock_options that KazooClient takes ({type(error).__name__})."
-            ) from None
         self.client.add_listener(self._on_state)
         self._observe_handshake()
 
@@ -208,20 +177,3 @@ class Session:
     def _stop(self) -> None:
         self.client.stop()
         self.client.close()
-
-
-def _client_arguments(
-    hosts: str, credentials: str, options: Mapping[str, Any], lease: float
-) -> dict[str, Any]:
-    arguments = {"check_hostname": bool(options.get("verify_certs", True)), **options}
-    arguments.setdefault("handler", _Handler())
-    logins = {tuple(login) for login in options.get("auth_data", ())}
-    if credentials:
-        logins.add(("digest", unquote(credentials)))
-    if digests := [login.split(":", 1) for scheme, login in logins if scheme == "digest"]:
-        acl = [make_digest_acl(user, password, all=True) for user, password in digests]
-        arguments.setdefault("default_acl", acl)
-    # By default kazoo's pause between attempts to reconnect grows to an hour.
-    reconnect = {"max_tries": -1, "delay": 0.05, "max_delay": min(lease / 20, 1)}
-    ours = {"hosts": hosts, "timeout": lease, "auth_data": logins, "connection_retry": reconnect}
-    return arguments | ours | {"logger": _kazoo_logger}

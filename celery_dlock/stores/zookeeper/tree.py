@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from celery_dlock.stores.base import Claim, Holder, View
+from celery_dlock.stores.base import Claim, Holder, View, admits
 from celery_dlock.stores.zookeeper.claims import Claims, node_name, text_of, whose
 from celery_dlock.stores.zookeeper.session import Session
 
@@ -24,6 +24,12 @@ class Tree:
 
     def folder(self, key: str) -> str:
         return f"{self.locks}/{node_name(key)}"
+
+    def hold(self, key: str, owner: str) -> str:
+        return f"{self.folder(key)}/{HOLD}{owner}"
+
+    def place(self, key: str, rank: str) -> str:
+        return f"{self.folder(key)}/{WAIT}{rank}"
 
     def look(
         self, key: str, names: Sequence[str], sync: bool = True
@@ -99,3 +105,12 @@ class Tree:
 
 def _batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
     return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+
+
+def named(kind: str, children: Sequence[str] | None) -> list[str]:
+    return sorted(name for name in children or () if name.startswith(kind))
+
+
+def admits_among(limit: int, rank: str, children: Sequence[str]) -> bool:
+    ranks = [name.removeprefix(WAIT) for name in named(WAIT, children)]
+    return admits(limit, rank, len(named(HOLD, children)), ranks)

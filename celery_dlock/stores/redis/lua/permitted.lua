@@ -1,5 +1,5 @@
 -- Tells which commands the ACL would refuse us, and changes nothing. Redis 6 cannot tell.
--- KEYS: any of ours.  ARGV: commands, each with its arguments, as JSON
+-- KEYS: index.  ARGV: commands, each with its arguments, as JSON
 local refused = {}
 for _, text in ipairs(redis.acl_check_cmd and ARGV or {}) do
   local command = cjson.decode(text)

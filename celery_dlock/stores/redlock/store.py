@@ -1,68 +1,23 @@
-"""Redlock: what a majority of independent Redis servers say."""
+"""Holds, lines and claims that count if a majority of the servers has them."""
 
 import random
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from queue import Empty, SimpleQueue
 from time import monotonic, sleep
-from typing import Any, TypeVar
+from typing import Any
 
 from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Place, Store, View
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.redis.store import RedisStore
-
-T = TypeVar("T")
-Answers = dict["_Member", T]
+from celery_dlock.stores.redlock.quorum import Answers, Quorum
 
 DRIFT = 0.01
-STRAGGLER_GRACE = 0.05
-ROLL_CALL_GRACE = 2.0
 SPLIT_VOTE_PAUSE = 0.01
 SPLIT_VOTE_TRIES = 5
 FRONT_RANK = "0"
-
-
-class _Member:
-    """One server. A thread of its own keeps calls in order, so that an undo follows its bid."""
-
-    def __init__(self, store: RedisStore) -> None:
-        self.store = store
-        self._jobs: SimpleQueue[tuple[float, Callable[[], object]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="dlock-redlock", daemon=True)
-        self._starting = threading.Lock()
-        self._busy_since: float | None = None
-
-    @property
-    def busy_for(self) -> float:
-        since = self._busy_since
-        return 0 if since is None else monotonic() - since
-
-    def submit(self, job: Callable[[], object]) -> None:
-        with self._starting:
-            if self._thread.ident is None:
-                self._thread.start()
-        self._jobs.put((monotonic() + self.store.lease, job))
-
-    def _work(self) -> None:
-        while item := self._jobs.get():
-            stale_at, job = item
-            # Dropping what a frozen server has kept waiting bounds the backlog.
-            if (now := monotonic()) < stale_at:
-                self._busy_since = now
-                # Whoever waits for a job is handed its error; this thread must outlive it.
-                with suppress(Exception):
-                    job()
-                self._busy_since = None
-        self.store.close()
-
-    def close(self) -> None:
-        self._jobs.put(None)
-        if self._thread.is_alive() and self.busy_for < STRAGGLER_GRACE:
-            self._thread.join(1)
 
 
 class RedlockStore(Store):
@@ -71,17 +26,17 @@ class RedlockStore(Store):
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
         urls = [part.strip() for part in url[len("redlock+") :].split(";") if part.strip()]
-        self._members = [_Member(RedisStore(part, options, prefix, lease)) for part in urls]
-        addresses = [member.store.address for member in self._members]
-        servers = {address.partition("://")[2].rpartition("/")[0] for address in addresses}
+        stores = [RedisStore(part, options, prefix, lease) for part in urls]
+        servers = {store.address.partition("://")[2].rpartition("/")[0] for store in stores}
         if len(servers) < max(3, len(urls)):
             raise ConfigurationError(
                 "Redlock needs three or more different servers: "
                 "dlock_url = 'redlock+redis://a;redis://b;redis://c'."
             )
-        self.address = "redlock+" + ";".join(addresses)
         self.lease = lease * (1 - DRIFT)
-        self._majority = len(urls) // 2 + 1
+        self._quorum = quorum = Quorum(stores, patience=self.lease / 2)
+        self._ask, self._members, self._majority = quorum.ask, quorum.members, quorum.majority
+        self.address = quorum.address
         self._held: dict[str, tuple[str, int]] = {}
         """The label and token of each of our owners."""
         self._inboxes: Inboxes[str] = Inboxes()
@@ -210,7 +165,7 @@ class RedlockStore(Store):
 
     def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
         views = defaultdict(list)
-        for member in self._roll_call(RedisStore.ticket):
+        for member in self._quorum.roll_call(RedisStore.ticket):
             for key, view in member.store.survey(only):
                 views[key].append(view)
         merged = ((key, self._merge(seen)) for key, seen in views.items())
@@ -229,7 +184,7 @@ class RedlockStore(Store):
                 denials.append(denial)
                 raise
 
-        answers = self._roll_call(inspect)
+        answers = self._quorum.roll_call(inspect)
         if denials:
             # The others would hide it until the day that one of them fails.
             raise denials[0]
@@ -259,55 +214,6 @@ class RedlockStore(Store):
         claims = {claim.name: claim for claim in seen if votes[claim[:2]] >= claim_votes}
         line = max((view.line for view in views), key=len, default=[])
         return View(list(holders.values()), line, claims)
-
-    def _roll_call(self, call: Callable[[RedisStore], T]) -> Answers[T]:
-        """Off the hot path, a server that is merely slow is worth waiting for."""
-        return self._ask(call, lambda answers: False, ROLL_CALL_GRACE)
-
-    def _ask(
-        self,
-        call: Callable[[RedisStore], T],
-        settled: Callable[[Answers[T]], bool] = lambda answers: True,
-        grace: float = STRAGGLER_GRACE,
-    ) -> Answers[T]:
-        """Call every server. Wait for a majority, and briefly for the rest unless `settled`."""
-        replies: SimpleQueue[tuple[_Member, T | Exception]] = SimpleQueue()
-
-        def ask(member: _Member) -> None:
-            try:
-                replies.put((member, call(member.store)))
-            except StoreUnavailable as error:
-                # A copy: left unread, the error would keep this queue alive through its traceback.
-                replies.put((member, type(error)(*error.args)))
-            except Exception as error:
-                replies.put((member, error))
-
-        for member in self._members:
-            member.submit(partial(ask, member))
-        answers: Answers[T] = {}
-        errors: list[StoreUnavailable] = []
-        silent, give_up = set(self._members), monotonic() + self.lease / 2
-        while len(answers) + len(silent) >= self._majority and silent:
-            if len(answers) >= self._majority:
-                if settled(answers) or all(member.busy_for > grace for member in silent):
-                    break
-                give_up = min(give_up, monotonic() + grace)
-            try:
-                member, reply = replies.get(timeout=max(give_up - monotonic(), 0))
-            except Empty:
-                break
-            silent.remove(member)
-            if isinstance(reply, StoreUnavailable):
-                errors.append(reply)
-            elif isinstance(reply, Exception):
-                raise reply
-            else:
-                answers[member] = reply
-        if len(answers) < self._majority:
-            denied = any(isinstance(error, AccessDenied) for error in errors)
-            problem = " ".join([f"No majority of {self.address} answers.", *map(str, errors)])
-            raise (AccessDenied if denied else StoreUnavailable)(problem)
-        return answers
 
 
 def _tokens(answers: Answers[int | View]) -> list[int]:

@@ -1,0 +1,90 @@
+"""The names of our things on Redis, and their forms. `lua/prelude.lua` describes the values."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+from zlib import crc32
+
+from celery_dlock.stores.base import Claim, Holder, View
+from celery_dlock.stores.redis.link import Argument
+
+BATCH = 500
+"""How many keys one command may touch, so that the server stays responsive."""
+
+
+class Space:
+    """The names that one script can use together: all of ours, or those of a cluster's bucket."""
+
+    def __init__(self, start: str) -> None:
+        self._start = start
+        self.index = f"{start}deadlines"
+        self.token = f"{start}token"
+
+    def hash(self, key: str) -> str:
+        return f"{self._start}lock:{key}"
+
+    def claim(self, key: str, name: str) -> str:
+        return f"{self._start}claim:{name}:{key}"
+
+    def names(self, key: str, claims: Sequence[str]) -> list[str]:
+        """A key's hash, and these of its claims."""
+        names = [self.hash(key)]
+        for name in claims:
+            names.append(self.claim(key, name))
+        return names
+
+    def add_claims(
+        self, keys: list[str], args: list[Argument], key: str, claims: Sequence[Claim]
+    ) -> None:
+        """Extend a script's keys and arguments by claims for it to write."""
+        for name, value, ttl in claims:
+            keys.append(self.claim(key, name))
+            args += (milliseconds(ttl), value)
+
+
+class Layout:
+    def __init__(self, prefix: str, buckets: Sequence[str]) -> None:
+        self.prefix = prefix
+        self.spaces = [Space(f"{prefix}:{bucket}") for bucket in buckets]
+
+    def space(self, key: str) -> Space:
+        spaces = self.spaces
+        return spaces[crc32(key.encode()) % len(spaces) if len(spaces) > 1 else 0]
+
+    def channel(self, inbox: str) -> str:
+        return quote(f"{self.prefix}:wake:{inbox}", safe=":@{}")
+
+    def glob(self, key: str) -> str:
+        """Matches at least the names that belong to a key, or to any if it is empty."""
+        prefix, key = (re.sub(r"([][*?\\])", r"\\\1", text) for text in (self.prefix, key))
+        return f"{prefix}:*{key}"
+
+    def parser(self) -> re.Pattern[str]:
+        """Splits a hash's or a claim's name into the groups `claim` and `key`."""
+        rest = r":(?:\{\d+\}:)?(?:lock|claim:(?P<claim>[^:]+)):(?P<key>.*)"
+        return re.compile(re.escape(self.prefix) + rest, re.DOTALL)
+
+
+def milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
+def read_view(reply: Any, names: Sequence[str]) -> View:
+    """From what the prelude's `view` returns, for the claims of these names."""
+    now, fields, claims = reply
+    view = View([], [], {})
+    for field, value in sorted(zip(fields[::2], fields[1::2], strict=True)):
+        deadline, token, since, label = value.split(" ", 3)
+        if (left := (int(deadline) - now) / 1000) <= 0:
+            continue
+        if field[0] == "h":
+            age = (now - int(since)) / 1000
+            view.holders.append(Holder(field[1:], label, int(token), age, left))
+        else:
+            view.line.append(label)
+    for name, value, ttl in zip(names, claims[::2], claims[1::2], strict=True):
+        if value is not None:
+            view.claims[name] = Claim(name, value, max(ttl, 1) / 1000)
+    return view

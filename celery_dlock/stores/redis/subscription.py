@@ -1,0 +1,28 @@
+"""A connection that listens for turns."""
+
+from typing import Any
+
+import redis
+
+
+class Subscription:
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._was_pinged = False
+
+    def receive(self, timeout: float) -> list[str] | None:
+        """The ranks that were announced. None if the connection is dead, and now closed."""
+        try:
+            if self._connection.can_read(timeout):
+                self._was_pinged = False
+                kind, *_, rank = self._connection.read_response()
+                return [rank] if kind == "message" else []
+            # A link that has gone silent looks like a quiet one until it is asked something.
+            if not self._was_pinged:
+                self._was_pinged = True
+                self._connection.send_command("PING", check_health=False)
+                return []
+        except redis.RedisError:
+            pass
+        self._connection.disconnect()
+        return None

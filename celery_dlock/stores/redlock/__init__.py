@@ -1,0 +1,1 @@
+"""Redlock: what a majority of independent Redis servers say."""

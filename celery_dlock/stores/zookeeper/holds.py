@@ -1,0 +1,141 @@
+"""Taking and renewing holds: `hold-<owner>` nodes, whose token is the zxid that created them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any, NoReturn
+
+from kazoo import exceptions
+
+from celery_dlock.stores.base import Bid, View
+from celery_dlock.stores.zookeeper.nodes import Node, OwnNodes
+from celery_dlock.stores.zookeeper.session import Conflict, Session
+from celery_dlock.stores.zookeeper.tree import HOLD, WAIT, Tree, admits_among, named
+
+
+class Holds:
+    """For use within `Session.run`."""
+
+    def __init__(self, session: Session, tree: Tree, own: OwnNodes) -> None:
+        self._session, self._client, self._tree, self._own = session, session.client, tree, own
+        self._claims = tree.claims
+
+    def acquire(self, path: str, bid: Bid) -> int | View:
+        first_try = path not in self._own.nodes
+        self._own.nodes[path] = Node(monotonic())
+        token = self._take_unused(bid, path) if first_try and not bid.rank else None
+        answer = token or self._take_in_turn(bid, path, first_try)
+        if isinstance(answer, View):
+            del self._own.nodes[path]
+        elif bid.claims:
+            self._claims.write(bid.key, bid.claims)
+        return answer
+
+    def _take_unused(self, bid: Bid, path: str) -> int | None:
+        """The usual case in the fewest requests: the key has no folder, and no claim bars it."""
+        # Unseen, a barrier would leave a hold for a moment, for which another call is skipped.
+        if bid.barriers and self._tree.look(bid.key, bid.barriers, sync=False) != (None, {}):
+            return None
+        with suppress(Conflict):
+            creation = self._create(bid, path, folder_exists=False)
+            # Again, for a holder that has come, written a claim and gone meanwhile.
+            barriers = self._claims.request(bid.key, bid.barriers)
+            token = self._created(creation)
+            if self._claims.collect(barriers):
+                self._back_out(path)
+            self._own.nodes[path].alone = True
+            return token
+        return None
+
+    def _take_in_turn(self, bid: Bid, path: str, first_try: bool) -> int | View:
+        folder = self._tree.folder(bid.key)
+        # A waiter that is refused on an old view only waits on, and a grant is verified.
+        children, claims = self._tree.look(bid.key, bid.barriers, not (bid.rank and first_try))
+        names = children or ()
+        if HOLD + bid.owner in names:
+            return self._verify(bid, path, None)
+        if claims or not admits_among(bid.limit, bid.rank, names):
+            view = self._tree.view(folder, children, claims)
+            if not claims and len(view.holders) < len(named(HOLD, names)):
+                raise Conflict
+            return view
+        token = self._verify(bid, path, self._create(bid, path, children is not None, names))
+        if WAIT + bid.rank in names:
+            self._own.nodes.pop(self._tree.place(bid.key, bid.rank), None)
+        return token
+
+    def _create(self, bid: Bid, path: str, folder_exists: bool, others: Sequence[str] = ()) -> Any:
+        folder = self._tree.folder(bid.key)
+        transaction = self._client.transaction()
+        if not folder_exists:
+            transaction.create(folder)
+        if WAIT + bid.rank in others:
+            transaction.delete(self._tree.place(bid.key, bid.rank))
+        transaction.create(path, ephemeral=True)
+        # Of all the steps of a transaction, only this one answers with the zxid.
+        transaction.set_data(path, bid.label.encode())
+        return transaction.commit_async()
+
+    def _created(self, commit: Any) -> int:
+        try:
+            stat = self._session.results(commit)[-1]
+        except exceptions.NodeExistsError:
+            raise Conflict from None
+        except exceptions.NoNodeError:
+            self._session.ensure(self._tree.locks)
+            raise Conflict from None
+        self._claims.set_clock(stat)
+        return int(stat.czxid)
+
+    def _verify(self, bid: Bid, path: str, creation: Any) -> int:
+        """Look again after creating a hold: a rival or a claim may have got in between."""
+        folder = self._tree.folder(bid.key)
+        # A session's reads are at least as new as its own write.
+        children, claims = self._tree.look(bid.key, bid.barriers, sync=not creation)
+        token = self._created(creation) if creation else None
+        holds = named(HOLD, children)
+        if token is None or len(holds) > bid.limit:
+            holders = self._tree.view(folder, children, {}).holders
+            senior = sorted(holders, key=lambda holder: holder.token)[: bid.limit]
+            token = next((holder.token for holder in senior if holder.owner == bid.owner), None)
+        # A repeated bid may meet the claims that its own grant wrote.
+        ours = set() if creation else {claim[:2] for claim in bid.claims}
+        barred = any(claim[:2] not in ours for claim in claims.values())
+        if token is None or barred:
+            self._back_out(path)
+        self._own.nodes[path].alone = len(children or ()) == 1
+        return token
+
+    def _back_out(self, path: str) -> NoReturn:
+        self._session.find(self._client.delete_async(path))
+        self._session.remove_if_empty(path.rpartition("/")[0])
+        raise Conflict
+
+    def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
+        # A follower answers reads even while it is cut off; a sync has to reach the leader.
+        self._session.wait(self._client.sync_async(self._tree.root))
+        generation, held, requests = self._session.generation, {}, []
+        for key, owner in holds:
+            path = self._tree.hold(key, owner)
+            node = self._own.nodes.get(path)
+            held[owner] = node is not None
+            if node:
+                node.renewed = monotonic()
+                if node.watched_in != generation:
+                    node.watched_in = generation
+                    node.on_event = node.on_event or partial(_unwatch, node)
+                    requests.append((owner, node, self._client.get_async(path, node.on_event)))
+        try:
+            for owner, node, request in requests:
+                if self._session.find(request) is None:
+                    held[owner], node.watched_in = False, -1
+        except BaseException:
+            for _, node, _ in requests:
+                node.watched_in = -1
+            raise
+        return held
+
+
+def _unwatch(node: Node, event: object) -> None:
+    node.watched_in = -1
