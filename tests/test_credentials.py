@@ -166,6 +166,20 @@ def test_sentinels_have_a_login_of_their_own(folder):
             refusal(url, **group.options, sentinel_kwargs=wrong)
 
 
+def test_a_sentinel_user_that_may_not_list_replicas_stops_the_worker_at_start(site, folder):
+    with SentinelGroup(folder, replicas=1, sentinels=1, down_after=60) as group:
+        rules = documented_rules("finder")
+        rules.remove("+sentinel|replicas")
+        add_user(group.sentinels[0], rules, "finder")
+        options = group.options | {"sentinel_kwargs": {"username": "finder", "password": PASSWORD}}
+        assert "sentinel|replicas" in refusal(group.url, **options)
+        site.configure(dlock_url=group.url, dlock_options=options, dlock_lease=30)
+        worker = site.celery("worker", "-P", "solo", "-l", "DEBUG")
+        assert worker.wait(60)
+    assert re.search(r"AccessDenied: .*sentinel\|replicas", worker.logs())
+    assert SECRET not in worker.logs()
+
+
 def test_a_clusters_login_serves_for_the_nodes_that_are_discovered(folder):
     with Cluster(folder, node_timeout=60) as cluster:
         for node in cluster.members:

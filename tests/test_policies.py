@@ -141,6 +141,23 @@ def test_a_skip_ends_every_canvas(site):
     assert not site.seen("plain")
 
 
+@pytest.mark.parametrize(("shape", "ignore_result"), [(chain, True), (group, False), (group, True)])
+def test_a_skip_keeps_the_results_of_later_links_that_have_run_before(site, shape, ignore_result):
+    site.worker("solo")
+    plain = site.app.tasks["plain"]
+    plain.apply_async(task_id="succeeded").get(30)
+    # Celery's Redis backend protects a success by itself, but not a failure.
+    plain.apply_async(kwargs={"fail": 1}, task_id="failed").get(30, propagate=False)
+    ids = ["succeeded", "failed", "new"]
+    later = shape([plain.si().set(task_id=task_id) for task_id in ids])
+    with site.held_elsewhere():
+        (site.work.si("k").set(ignore_result=ignore_result) | later).delay()
+        # The only slot takes this once the whole skip is stored.
+        plain.delay().get(30)
+    states = [site.app.backend.get_task_meta(task_id, cache=False)["status"] for task_id in ids]
+    assert states == ["SUCCESS", "FAILURE", "REVOKED"]
+
+
 @on_both_stores
 def test_a_holder_never_shuts_out_its_successors(site):
     site.worker(slots=3)

@@ -10,11 +10,14 @@ from contextvars import ContextVar
 from datetime import datetime, timezone
 from pathlib import Path
 
+import billiard
 import pydantic
 from celery import Celery, Task
 from celery.exceptions import Reject
 from celery.schedules import BaseSchedule
 from celery.signals import after_task_publish, beat_init
+from celery.worker import strategy
+from celery.worker.request import Request
 
 from celery_dlock import Lock, LockedTask, LockLost
 from harness.observer import Observer
@@ -97,6 +100,49 @@ class Script:
 
     def call(self, arguments):
         self.task(arguments[0], **arguments[1])
+
+
+def _note(what, **fields):
+    Observer(os.environ["SITE"]).note(what, **fields)
+
+
+def wrapping_strategy(task, app, consumer, **options):
+    default = strategy.default(task, app, consumer, **options)
+
+    def handle(message, *args, **kwargs):
+        _note("strategy", id=message.headers["id"])
+        return default(message, *args, **kwargs)
+
+    return handle
+
+
+def direct_strategy(task, app, consumer, **_):
+    """Hands requests to the pool by itself, so the gate never sees them."""
+
+    def handle(message, body, ack, reject, callbacks, **_):
+        _note("strategy", id=message.headers["id"])
+        request = Request(message, ack, consumer.hostname, app=app, task=task, on_reject=reject)
+        request.execute_using_pool(consumer.pool)
+
+    return handle
+
+
+class ObservedRequest(Request):
+    def on_accepted(self, pid, time_accepted):
+        super().on_accepted(pid, time_accepted)
+        _note("request", callback="on_accepted", id=self.id)
+
+    def on_timeout(self, soft, timeout):
+        super().on_timeout(soft, timeout)
+        _note("request", callback="on_timeout", id=self.id)
+
+    def on_retry(self, exc_info):
+        super().on_retry(exc_info)
+        _note("request", callback="on_retry", id=self.id)
+
+    def on_failure(self, exc_info, *args, **kwargs):
+        super().on_failure(exc_info, *args, **kwargs)
+        _note("request", callback="on_failure", id=self.id)
 
 
 def create_app(folder, conf):
@@ -195,6 +241,11 @@ def create_app(folder, conf):
                 getattr(Script(with_lock, observer, key), verb)(argument)
             observer.note("end", key=key)
 
+    @task("under_lock")
+    def under_lock(key):
+        with Lock(key, app=app):
+            return work(key)
+
     @task("errback")
     def errback(request, exc, traceback):
         observer.note("errback", id=request.id, error=type(exc).__name__)
@@ -231,3 +282,13 @@ def _bend_time(app):
 
         app.now = BaseSchedule.now = now
         beat_init.connect(bend_entries, weak=False)
+
+
+if os.environ.get("SPAWN_CHILDREN"):
+    # A spawned child only imports this module, and must find the tasks as it does in a real app.
+    if "worker_pool_start_method" in (_conf := __getattr__("app").conf):
+        _conf.worker_pool_start_method = "spawn"
+    else:
+        # Before Celery had that setting, this was the way.
+        billiard.set_start_method("spawn", force=True)
+        os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
