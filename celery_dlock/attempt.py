@@ -10,6 +10,7 @@ from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_dlock import policy, promises
+from celery_dlock.claims import DONE, signed_by
 from celery_dlock.delivery import Delivery
 from celery_dlock.errors import LockLost, LockTimeout, StoreUnavailable, TaskSkipped
 from celery_dlock.locking.blocking import Turns
@@ -18,7 +19,6 @@ from celery_dlock.locking.hold import Hold
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.interrupt import run_interruptibly
 from celery_dlock.locking.label import as_finishing, write_label
-from celery_dlock.obstacles import DONE, signature
 from celery_dlock.options import Options
 from celery_dlock.policy import Action, Verdict
 from celery_dlock.runtime import runtime_of
@@ -36,24 +36,28 @@ class Attempt:
     error: Exception | None = None
     """Fails the call in place of its body."""
     outer: "Attempt | None" = None
-    expects_body = may_have_copies = _has_ended = _was_cut_short = False
-    is_remote = False
+    expects_body = False
+    """Celery is about to call `run`, so that call is no new one that the task makes."""
+    may_have_copies = False
+    """The broker may deliver the message again, so finishing leaves a record."""
+    _has_ended = _was_cut_short = False
+    shows_result = False
     """Others can see the result while the key is still held."""
 
-    def __init__(self, task: Task, call: Delivery) -> None:
-        self.task, self.call = task, call
+    def __init__(self, task: Task, delivery: Delivery) -> None:
+        self.task, self.delivery = task, delivery
 
     def prepare(self, args: Any, kwargs: Any, key: str = "") -> None:
-        task, call = self.task, self.call
+        task, delivery = self.task, self.delivery
         self.options: Options = task.lock_options
         self.settings, self.keeper = runtime_of(task.app)
         self.key = key or self.options.keys.key(args, kwargs)
-        self._label = write_label(task.name, call.id, call.identity, call.header.call)
+        self._label = write_label(task.name, delivery.id, delivery.identity, delivery.header.call)
 
     def bid(self, rank: str = "", waited: float = 0, *, look_only: bool = False) -> Verdict | None:
         """Ask for the key once. None if it is ours."""
-        options, call = self.options, self.call
-        barriers = policy.barriers(options, call, self.task.acks_late)
+        options, delivery = self.options, self.delivery
+        barriers = policy.barriers(options, delivery, self.task.acks_late)
         while True:
             if look_only:
                 answer: Hold | View = self.keeper.store.read(self.key, barriers)
@@ -63,31 +67,34 @@ class Attempt:
                 return None
             if look_only and not answer.claims and len(answer.holders) < options.limit:
                 return Verdict(Action.FOLLOW, self.key)
-            passed = [name for name, claim in answer.claims.items() if policy.passes(call, claim)]
+            passed = [
+                name for name, claim in answer.claims.items() if policy.passes(delivery, claim)
+            ]
             if not passed:
-                return policy.judge(options, call, self.key, answer, has_waited=bool(rank))
+                return policy.judge(options, delivery, self.key, answer, has_waited=bool(rank))
             barriers = [name for name in barriers if name not in passed]
 
     def _acquire(self, rank: str, barriers: list[str], waited: float) -> Hold | View:
         options, owner = self.options, new_id()
-        claims = promised = promises.kept_by(options, self.call)
+        claims = promised = promises.removals(options, self.delivery)
         if options.min_hold:
-            closed = Claim(options.closed_claim, signature(owner, self._label), options.min_hold)
+            closed = Claim(options.closed_claim, signed_by(owner, self._label), options.min_hold)
             claims = [*promised, closed]
         bid = Bid(self.key, owner, options.limit, self._label, rank, barriers, claims)
-        answer = self.keeper.acquire(bid, self.task.name, self.call.id, waited)
+        answer = self.keeper.acquire(bid, self.task.name, self.delivery.id, waited)
         if isinstance(answer, Hold):
             self.hold = answer
             if promised:
-                promises.retire(self.keeper.store, self.call, self.key)
+                promises.retire(self.keeper.store, self.delivery, self.key)
         return answer
 
     def block(self) -> None:
         """Take the key in this thread, or raise why not."""
         self.hold = self.keeper.reenter(self.key)
-        if self.hold or not (verdict := self.bid()):
+        verdict = None if self.hold else self.bid()
+        if not verdict:
             return
-        options, who = self.options, (self.task.name, self.call.id)
+        options, who = self.options, (self.task.name, self.delivery.id)
         self.contended(verdict)
         timeout = None if options.policy == "skip" else options.wait_timeout
         with Turns(self.keeper.line, self.key, options.limit, timeout, *who) as turns:
@@ -102,10 +109,10 @@ class Attempt:
                 verdict = self.bid(turns.rank, turns.waited)
 
     def contended(self, verdict: Verdict) -> None:
-        emit("contended", self.key, self.task.name, self.call.id, reason=verdict.reason)
+        emit("contended", self.key, self.task.name, self.delivery.id, reason=verdict.reason)
 
     def skipped(self, verdict: Verdict) -> TaskSkipped:
-        emit("skipped", self.key, self.task.name, self.call.id, reason=verdict.reason)
+        emit("skipped", self.key, self.task.name, self.delivery.id, reason=verdict.reason)
         return TaskSkipped(f"{self.task.name} was skipped: {self.key!r} is {verdict.reason}.")
 
     def timed_out(self, verdict: Verdict, waited: float) -> LockTimeout:
@@ -125,7 +132,7 @@ class Attempt:
             raise
         finally:
             # Celery shows the result before we release, and who has seen it must not be skipped.
-            if self.is_remote and not hold.lost:
+            if self.shows_result and not hold.lost:
                 with _HARMLESS:
                     self.keeper.store.relabel(self.key, hold.owner, as_finishing(self._label))
 
@@ -134,8 +141,10 @@ class Attempt:
         hold, name, claims = self.hold, self.options.retry_claim, self._record()
         with _HARMLESS:
             if hold and name and same_key and not hold.lost:
-                claims.append(Claim(name, signature(hold.owner, self._label), lifetime))
-                promises.make(self.keeper.store, self.call.id, self.key, claims, [name], lifetime)
+                claims.append(Claim(name, signed_by(hold.owner, self._label), lifetime))
+                promises.make(
+                    self.keeper.store, self.delivery.id, self.key, claims, [name], lifetime
+                )
             elif claims:
                 self.keeper.store.write(self.key, claims)
 
@@ -148,16 +157,26 @@ class Attempt:
         with _HARMLESS:
             if self.hold:
                 # A local caller counts on the key being free when its call returns.
-                self.keeper.release(self.hold, claims, may_post=bool(self.call.identity))
+                self.keeper.release(self.hold, claims, may_post=bool(self.delivery.identity))
                 return
-            promised = promises.kept_by(self.options, self.call)
+            promised = promises.removals(self.options, self.delivery)
             if claims or promised:
                 self.keeper.store.write(self.key, claims + promised)
             if promised:
-                promises.retire(self.keeper.store, self.call, self.key)
+                promises.retire(self.keeper.store, self.delivery, self.key)
 
     def _record(self) -> list[Claim]:
         if not self.may_have_copies:
             return []
-        value = "copy" if self.call.redelivered else "original"
-        return [Claim(f"{DONE}-{self.call.identity}", value, self.settings.record_lifetime)]
+        value = "copy" if self.delivery.redelivered else "original"
+        return [Claim(f"{DONE}-{self.delivery.identity}", value, self.settings.record_lifetime)]
+
+
+def under(attempt: Attempt, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function with the attempt as the current one."""
+    attempt.outer = current.get()
+    token = current.set(attempt)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        current.reset(token)

@@ -8,14 +8,15 @@ from typing import Any
 
 from celery.schedules import crontab
 
+from celery_dlock.claims import TICK
 from celery_dlock.errors import LockError
 from celery_dlock.keys import Unstable, canonical, checked_key, digest
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.label import write_label
-from celery_dlock.obstacles import TICK
 from celery_dlock.runtime import runtime_of
-from celery_dlock.stores.base import Bid, Claim, View
+from celery_dlock.stores.base import Bid, Claim, Store, View
+from celery_dlock.unique import ROUTING
 
 CLOCK_ALLOWANCE = 600
 LONGEST_SEND = 30
@@ -41,18 +42,11 @@ def _send_once(
     bid = Bid(key, new_id(), label=write_label(entry.task), barriers=[claim.name])
     try:
         store = runtime_of(scheduler.app).keeper.store
-        answer = store.acquire(bid)
-        for holder in answer.holders if isinstance(answer, View) else ():
-            # A beat that died while it was sending must cost one tick, and not a lease of them.
-            if holder.age > min(claim.ttl, LONGEST_SEND):
-                store.release(key, holder.owner)
-                answer = store.acquire(bid)
-        if isinstance(answer, View) and [c.value for c in answer.claims.values()] == [beat]:
-            answer = store.acquire(bid._replace(barriers=()))
+        is_ours = _take_tick(store, bid, claim)
     except LockError as error:
         logger.warning("Sending %s without knowing whether another beat has. %s", entry.name, error)
         return send(entry, *args, **kwargs)
-    if isinstance(answer, View):
+    if not is_ours:
         logger.info("Not sending %s: another beat has sent this tick.", entry.name)
         if kwargs.get("advance", True):
             scheduler.reserve(entry)
@@ -69,13 +63,26 @@ def _send_once(
             logger.warning("Another beat may send this tick of %s too. %s", entry.name, error)
 
 
+def _take_tick(store: Store, bid: Bid, claim: Claim) -> bool:
+    answer = store.acquire(bid)
+    for holder in answer.holders if isinstance(answer, View) else ():
+        # A beat that died while it was sending must cost one tick, and not a lease of them.
+        if holder.age > min(claim.ttl, LONGEST_SEND):
+            store.release(bid.key, holder.owner)
+            answer = store.acquire(bid)
+    # A beat's own claim does not bar it: its scheduler knows best when the entry is due.
+    if isinstance(answer, View) and [c.value for c in answer.claims.values()] == [claim.value]:
+        answer = store.acquire(bid._replace(barriers=()))
+    return not isinstance(answer, View)
+
+
 def _identity(entry: Any) -> str:
     schedule = entry.schedule
     if isinstance(schedule, crontab):
         when = [*(sorted(getattr(schedule, field)) for field in _CRON_FIELDS), str(schedule.tz)]
     else:
         when = [getattr(schedule, "seconds", None) or str(schedule)]
-    route = [entry.options.get(name) for name in ("queue", "exchange", "routing_key")]
+    route = [entry.options.get(name) for name in ROUTING]
     keywords = [part for pair in sorted((entry.kwargs or {}).items()) for part in pair]
     parts = [entry.name, when, *route, list(map(_form, entry.args or ())), *keywords]
     return digest(" ".join(map(_form, parts)))

@@ -12,14 +12,16 @@ from typing import Any
 import click
 from celery import Celery
 
+from celery_dlock.claims import CLOSED, DONE, QUEUED, RETRY, SENDING, TICK, kind_of
 from celery_dlock.errors import LockError
 from celery_dlock.keys import checked_key
 from celery_dlock.lock import Lock
 from celery_dlock.locking.ids import new_id
-from celery_dlock.obstacles import CLOSED, DONE, QUEUED, RETRY, SENDING, TICK, kind_of
+from celery_dlock.locking.label import name_of
 from celery_dlock.runtime import runtime_of
 from celery_dlock.status import KeyStatus, all_keys, status_of
-from celery_dlock.stores.base import Claim
+from celery_dlock.stores.base import Removal
+from celery_dlock.task import check_tasks
 
 _CLAIMS = {
     RETRY: "kept for the retry of {id}, for up to {time}",
@@ -83,7 +85,7 @@ def release(key: str, yes: bool) -> None:
         if not yes:
             click.confirm("Free this key? The next run may overlap its holder", abort=True)
         # Only the holders that were shown: the key may have changed hands during the question.
-        store.write(key, [Claim(name) for name in barriers])
+        store.write(key, [Removal(name) for name in barriers])
         for holder in view.holders:
             store.release(key, holder.owner)
     click.echo("Released.")
@@ -92,8 +94,6 @@ def release(key: str, yes: bool) -> None:
 @dlock.command()
 def check() -> None:
     """Take and release a lock, and report what weakens the guarantees."""
-    from celery_dlock.worker.steps import check_tasks
-
     with _app() as app:
         app.loader.import_default_modules()
         check_tasks(app)
@@ -127,10 +127,10 @@ def _render(status: KeyStatus) -> str:
     for holder in status.holders:
         left = "" if holder.lease_left is None else f", lease left {_time(holder.lease_left)}"
         where = f"on {holder.host} (pid {holder.pid}) for {_time(holder.age)}{left}"
-        lines.append(f"held by {_who(holder.task, holder.id)} {where}")
+        lines.append(f"held by {name_of(holder.task, holder.id)} {where}")
     for first in status.waiters[:1]:
         lines.append(
-            f"{status.waiting} waiting, first {_who(first.task, first.id)} on {first.host}"
+            f"{status.waiting} waiting, first {name_of(first.task, first.id)} on {first.host}"
         )
     for claim in status.claims:
         if claim.kind in _CLAIMS:
@@ -138,10 +138,6 @@ def _render(status: KeyStatus) -> str:
     if finished := Counter(claim.kind for claim in status.claims)[DONE]:
         lines.append(f"records of finished attempts: {finished}")
     return "\n  ".join(map(_printable, [status.key, *dict.fromkeys(lines)]))
-
-
-def _who(task: str | None, task_id: str | None) -> str:
-    return f"{task}[{task_id}]" if task_id else task or "a Lock"
 
 
 def _time(seconds: float) -> str:

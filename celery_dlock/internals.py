@@ -1,4 +1,4 @@
-"""All that we use of Celery and kombu beyond their documented interface.
+"""Where we touch the private names of Celery and kombu, or patch them.
 
 tests/test_internals.py pins these on the oldest and the newest Celery, but for `hand_back`,
 `survive_lost_redis`, `validates_models` and `current_app`, which tests of their effect pin.

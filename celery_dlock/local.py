@@ -7,20 +7,10 @@ from typing import Any
 from celery import Task, states, uuid
 from celery.result import EagerResult
 
-from celery_dlock.attempt import Attempt, current
+from celery_dlock.attempt import Attempt, current, under
 from celery_dlock.delivery import Delivery
 from celery_dlock.errors import LockError, TaskSkipped
 from celery_dlock.options import body_of
-
-
-def under(attempt: Attempt, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function with the attempt as the current one."""
-    attempt.outer = current.get()
-    token = current.set(attempt)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        current.reset(token)
 
 
 def guard_body(task: Task) -> Callable[..., Any]:

@@ -8,9 +8,9 @@ from typing import Any
 from celery import Task
 
 from celery_dlock import values
+from celery_dlock.claims import CLOSED, RETRY
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import Keys, digest
-from celery_dlock.obstacles import CLOSED, RETRY
 
 POLICIES = ("skip", "retry", "wait")
 NAMES = (
@@ -27,6 +27,7 @@ NAMES = (
     "on_lock_lost",
 )
 FOREIGN_NAMES = ("once", "unique_on", "raise_on_duplicate", "lock_expiry", "heimdall")
+LEASE_NAMES = ("lock_timeout", "dlock_lease")
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,11 @@ def _refuse_misspellings(task: Task) -> None:
             continue
         if name in FOREIGN_NAMES:
             raise ConfigurationError(f"{name} is another library's option. See docs/migrating.md.")
+        if name in LEASE_NAMES:
+            raise ConfigurationError(
+                f"there is no option {name}. A lock lasts as long as its run; see the app's "
+                "dlock_lease for a dead holder, and lock_wait_timeout for a waiting call."
+            )
         if close := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.81):
             raise ConfigurationError(f"there is no option {name}. Did you mean {close[0]}?")
 

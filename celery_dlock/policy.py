@@ -3,9 +3,10 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from celery_dlock.claims import CLOSED, DONE, kind_of, signer_of
 from celery_dlock.delivery import Delivery
 from celery_dlock.locking.label import read_label
-from celery_dlock.obstacles import CLOSED, DONE, describe, signer_of
+from celery_dlock.obstacles import describe
 from celery_dlock.options import Options
 from celery_dlock.stores.base import Claim, View
 
@@ -29,41 +30,44 @@ class Verdict(NamedTuple):
     closed_for: float = 0
 
 
-def judge(options: Options, call: Delivery, key: str, view: View, has_waited: bool) -> Verdict:
+def judge(options: Options, delivery: Delivery, key: str, view: View, has_waited: bool) -> Verdict:
     chosen, reason = Action[options.policy.upper()], describe(view)
-    if any(name.startswith(DONE) for name in view.claims):
+    if any(kind_of(name) == DONE for name in view.claims):
         return Verdict(Action.DROP, key)
     if view.claims:
         return Verdict(chosen, key, reason, max(claim.ttl for claim in view.claims.values()))
     labels = [(holder.owner, read_label(holder.label)) for holder in view.holders]
-    ahead = [who for owner, who in labels if who.finishing or call.succeeds(owner, who.id)]
+    ahead = [who for owner, who in labels if who.finishing or delivery.succeeds(owner, who.id)]
     if any(label.task for label in ahead):
         return Verdict(Action.FOLLOW, key, reason)
     # Only a run is a reason to skip: those in line may be copies, or dead.
-    must_run = ahead or call.retries or len(labels) < options.limit
+    must_run = ahead or delivery.retries or len(labels) < options.limit
     if has_waited or (chosen is Action.SKIP and must_run):
         return Verdict(Action.WAIT, key, reason)
     return Verdict(chosen, key, reason)
 
 
-def barriers(options: Options, call: Delivery, acks_late: bool) -> list[str]:
+def barriers(options: Options, delivery: Delivery, acks_late: bool) -> list[str]:
     """The names of the claims that may keep this call out."""
-    names = [f"{DONE}-{call.identity}"] if call.identity else []
-    if not call.retries:
+    names = [f"{DONE}-{delivery.identity}"] if delivery.identity else []
+    if not delivery.retries:
         if options.retry_claim:
             names.append(options.retry_claim)
         # A run that crashed must not be skipped. Under the other policies it only waits.
-        if options.min_hold and not (call.redelivered and acks_late and options.policy == "skip"):
+        if options.min_hold and not (
+            delivery.redelivered and acks_late and options.policy == "skip"
+        ):
             names.append(options.closed_claim)
     return names
 
 
-def passes(call: Delivery, barrier: Claim) -> bool:
-    if barrier.name.startswith(DONE):
+def passes(delivery: Delivery, barrier: Claim) -> bool:
+    kind = kind_of(barrier.name)
+    if kind == DONE:
         # Without a send id, only the broker's word tells a copy from an id sent again.
-        return not (call.header.send or call.redelivered or barrier.value == "copy")
+        return not (delivery.header.send or delivery.redelivered or barrier.value == "copy")
     owner, label = signer_of(barrier)
-    if barrier.name.startswith(CLOSED) and label.id == call.id and owner not in call.header.after:
+    if kind == CLOSED and label.id == delivery.id and owner not in delivery.header.after:
         # An id that is sent again on purpose is a fresh call.
-        return label.attempt == call.identity and (call.redelivered or call.has_tried)
-    return call.succeeds(owner, label.id)
+        return label.attempt == delivery.identity and (delivery.redelivered or delivery.has_tried)
+    return delivery.succeeds(owner, label.id)

@@ -9,14 +9,14 @@ from contextlib import suppress
 
 from celery import Celery
 
+from celery_dlock.claims import POINTER, QUEUED, SENDING
 from celery_dlock.delivery import Delivery
 from celery_dlock.errors import LockError, StoreUnavailable
 from celery_dlock.headers import Header
 from celery_dlock.keys import checked_key
-from celery_dlock.obstacles import POINTER, QUEUED, SENDING
 from celery_dlock.options import Options
 from celery_dlock.runtime import runtime_of
-from celery_dlock.stores.base import Claim, Store
+from celery_dlock.stores.base import Claim, Removal, Store
 
 
 def unique_names(header: Header) -> list[str]:
@@ -39,22 +39,24 @@ def make(
     store.write_many(writes)
 
 
-def kept_by(options: Options, call: Delivery) -> list[Claim]:
-    """Removes the claims that said this call was coming."""
-    claims = [Claim(name) for name in unique_names(call.header)] if call.header.call else []
-    if call.retries and options.retry_claim:
-        claims.append(Claim(options.retry_claim))
+def removals(options: Options, delivery: Delivery) -> list[Claim]:
+    """Of the claims that said this call was coming."""
+    claims = (
+        [Removal(name) for name in unique_names(delivery.header)] if delivery.header.call else []
+    )
+    if delivery.retries and options.retry_claim:
+        claims.append(Removal(options.retry_claim))
     return claims
 
 
-def retire(store: Store, call: Delivery, key: str) -> None:
+def retire(store: Store, delivery: Delivery, key: str) -> None:
     """Remove the pointer of a call whose promises on `key` are kept."""
     with suppress(StoreUnavailable):
-        if call.header.key in ("", key):
-            store.post_write(_key_of(call.id), [Claim(POINTER)])
+        if delivery.header.key in ("", key):
+            store.write(_key_of(delivery.id), [Removal(POINTER)])
         else:
             # Its sender had another key for it, and would drop calls for one that has run.
-            _free(store, call.id)
+            _free(store, delivery.id)
 
 
 def free(app: Celery, task_ids: Iterable[str]) -> None:
@@ -68,8 +70,8 @@ def free(app: Celery, task_ids: Iterable[str]) -> None:
 def _free(store: Store, task_id: str) -> None:
     if pointer := store.read(_key_of(task_id), [POINTER]).claims.get(POINTER):
         key, *names = json.loads(pointer.value)
-        store.write(key, [Claim(name) for name in names])
-        store.write(_key_of(task_id), [Claim(POINTER)])
+        store.write(key, [Removal(name) for name in names])
+        store.write(_key_of(task_id), [Removal(POINTER)])
 
 
 def _key_of(task_id: str) -> str:

@@ -1,13 +1,14 @@
 """An app's `dlock_*` settings, and the store that they default to."""
 
+import difflib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from celery import Celery
-from celery.utils.imports import symbol_by_name
 
 from celery_dlock import values
 from celery_dlock.errors import ConfigurationError
@@ -19,6 +20,14 @@ DEFAULT_VISIBILITY_TIMEOUT = 3600
 DEFAULT_REQUEUE_AFTER = 240
 DEFAULT_MAX_WAITING = 20_000
 RECORD_MARGIN = 300
+NAMES = (
+    "dlock_url",
+    "dlock_options",
+    "dlock_lease",
+    "dlock_prefix",
+    "dlock_requeue_after",
+    "dlock_max_waiting",
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,7 @@ class Settings:
 
 def read_settings(app: Celery, url: str = "") -> Settings:
     conf = app.conf
+    _refuse_misspellings(conf)
 
     def get(name: str, default: Any) -> Any:
         value = conf.get(name)
@@ -54,8 +64,6 @@ def read_settings(app: Celery, url: str = "") -> Settings:
     if not url:
         url, borrowed, before, after = _borrow(app)
         options, prefix = {**borrowed, **options}, before + prefix + after
-    if isinstance(provider := options.get("credential_provider"), str):
-        options["credential_provider"] = symbol_by_name(provider)()
     visibility = conf.broker_transport_options.get("visibility_timeout")
     visibility = values.seconds("visibility_timeout", visibility or DEFAULT_VISIBILITY_TIMEOUT)
     requeue_after = get("dlock_requeue_after", max(min(visibility / 2, DEFAULT_REQUEUE_AFTER), 0.5))
@@ -68,6 +76,18 @@ def read_settings(app: Celery, url: str = "") -> Settings:
         values.count("dlock_max_waiting", get("dlock_max_waiting", DEFAULT_MAX_WAITING)),
         visibility,
     )
+
+
+def _refuse_misspellings(conf: Any) -> None:
+    """With a misspelt `dlock_url`, this app would lock on another server than its peers."""
+    unset = [name.removeprefix("dlock_") for name in NAMES if conf.get(name, ...) is ...]
+    for given in conf:
+        ours = re.fullmatch("(?:celery_)?dlock_(.*)", str(given).lower())
+        if ours and (close := difflib.get_close_matches(ours[1], unset, n=1, cutoff=0.65)):
+            raise ConfigurationError(
+                f"Celery does not read the setting {given}. Did you mean dlock_{close[0]}, "
+                f"or CELERY_DLOCK_{close[0].upper()} under Django's namespace?"
+            )
 
 
 def _mapping(options: object) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from celery import Celery
 from celery.canvas import Signature
 
 from celery_dlock import internals
+from celery_dlock.claims import CLOSED, POINTER, QUEUED, RETRY, kind_of, read_queued, signer_of
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import checked_key
 from celery_dlock.locking.label import read_label
-from celery_dlock.obstacles import CLOSED, POINTER, QUEUED, RETRY, kind_of, signer_of
 from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Claim, Holder, View
+from celery_dlock.task import LockedTask
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def key_status(call: Signature | str, *, app: Celery | None = None) -> KeyStatus
 def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
     if isinstance(call, str):
         return app or internals.current_app(), checked_key(call)
-    if not isinstance(call, Signature) or not hasattr(call.type, "lock_options"):
+    if not isinstance(call, Signature) or not isinstance(call.type, LockedTask):
         raise ConfigurationError("Give a key as text, or a locked task's call such as task.s(42).")
     return call.type.app, call.type.lock_options.keys.key(call.args, call.kwargs)
 
@@ -99,6 +100,4 @@ def _claim(claim: Claim) -> ClaimStatus:
     if kind in (RETRY, CLOSED):
         label = signer_of(claim)[1]
         return ClaimStatus(kind, label.task, label.id or None, claim.ttl)
-    return ClaimStatus(
-        kind, None, claim.value.partition(" ")[2] if kind == QUEUED else None, claim.ttl
-    )
+    return ClaimStatus(kind, None, read_queued(claim)[1] if kind == QUEUED else None, claim.ttl)

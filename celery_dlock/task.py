@@ -10,10 +10,11 @@ from celery.exceptions import OperationalError, Reject
 
 from celery_dlock import internals, local, sending, wiring
 from celery_dlock.attempt import current
-from celery_dlock.errors import LockLost
+from celery_dlock.errors import ConfigurationError, LockLost
 from celery_dlock.locking.hold import Hold
 from celery_dlock.options import Options, read_options
-from celery_dlock.worker.trace import locked_tracer
+from celery_dlock.pool.trace import locked_tracer
+from celery_dlock.runtime import runtime_of
 
 _APPLY = ("link", "link_error", "task_id", "retries", "throw", "logfile", "loglevel", "headers")
 _APPLY_ASYNC = ("task_id", "producer", "link", "link_error", "shadow")
@@ -103,5 +104,16 @@ class LockedTask(Task):  # type: ignore[misc]
     ) -> None:
         super().after_return(status, retval, task_id, *more, **named)
         # On a hard time limit this runs in the main process, which has no such attempt.
-        if (attempt := current.get()) and attempt.task is self and attempt.call.id == task_id:
+        if (attempt := current.get()) and attempt.task is self and attempt.delivery.id == task_id:
             attempt.end()
+
+
+def check_tasks(app: Celery) -> None:
+    """Raise ConfigurationError for the first locked task whose options cannot be used."""
+    for task in app.tasks.values():
+        if isinstance(task, LockedTask):
+            limit, store = task.lock_options.limit, runtime_of(app).keeper.store
+            try:
+                store.check_limit(limit)
+            except ConfigurationError as error:
+                raise ConfigurationError(f"Task {task.name}: lock_limit: {error}") from None

@@ -29,9 +29,9 @@ def _free_revoked(app: Celery, task_ids: list[str]) -> None:
 
 
 def _join_supervisor(**_: object) -> None:
-    from celery_dlock.worker.supervisor import join_as_child
+    from celery_dlock.pool import child
 
-    join_as_child()
+    child.join()
 
 
 # Beat may bind no task until its first tick is due.

@@ -12,7 +12,7 @@ import pytest
 from terminal import ROOT, Terminal, wait_for_log
 
 import celery_dlock
-from celery_dlock import options, signals
+from celery_dlock import options, settings, signals
 from celery_dlock.cli import dlock
 
 DOCS = ROOT / "docs"
@@ -73,9 +73,8 @@ def test_the_readmes_task_runs_on_a_worker(folder, redis_server):
 
 
 def test_the_reference_has_every_public_name():
-    settings = (ROOT / "celery_dlock/settings.py").read_text()
     names = [*celery_dlock.__all__, *signals.__all__, *options.NAMES, *dlock.commands]
-    names += re.findall(r'get\("(dlock_\w+)"', settings)
+    names += settings.NAMES
     reference = (DOCS / "reference.md").read_text()
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
 

@@ -3,17 +3,20 @@
 import os
 import signal
 import time
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import psutil
 import pytest
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from celery_dlock import Lock, LockLost, StoreUnavailable, TaskSkipped
+from celery_dlock.stores import open_store
 from harness.marks import on_both_stores, on_pools, on_rabbitmq, on_zookeeper
 from harness.processes import until
 from harness.proxy import Proxy
 from harness.site import LEASE
+from harness.store_suite import take
 
 # No lapse can explain what happens within a test's deadline.
 LONG_LEASE = 60
@@ -332,6 +335,19 @@ def test_local_calls_raise_in_an_outage_and_never_block_for_ever(site, proxy):
     with pytest.raises(StoreUnavailable):
         site.work.apply(["k"]).get()
     assert len(site.seen("start")) == 1
+
+
+@on_both_stores
+def test_a_thread_that_waits_when_an_outage_begins_does_not_block_for_ever(site, proxy):
+    holder = open_store(site.conf["dlock_url"], {}, site.conf["dlock_prefix"], 600)
+    site.configure(dlock_url=proxy.url)
+    with closing(holder), ThreadPoolExecutor(1) as thread:
+        take(holder)
+        waiting = thread.submit(Lock("k", app=site.app).acquire, timeout=30)
+        site.wait_for_line(1)
+        proxy.cut()
+        with pytest.raises(StoreUnavailable):
+            waiting.result()
 
 
 @on_both_stores

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 import pytest
 
 from celery_dlock.errors import ConfigurationError
-from celery_dlock.locking.keeper import Keeper
 from harness.clusters import Cluster, Ensemble, Independent, SentinelGroup
 from harness.processes import until
 from harness.store_suite import StoreSuite, clients_of
@@ -47,7 +46,7 @@ class TestRedlock(StoreSuite):
 
     def test_a_limit_admits_that_many(self, store):
         with pytest.raises(ConfigurationError, match="Redlock admits one holder only"):
-            Keeper(store).check_limit(3)
+            store.check_limit(3)
 
 
 @pytest.fixture(scope="module")

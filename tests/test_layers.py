@@ -9,8 +9,8 @@ ROOT = Path(celery_dlock.__file__).parent
 BOTTOM = ("celery_dlock.errors", "celery_dlock.native", "celery_dlock.stores")
 
 
-def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
+def imports(pattern):
+    for path in ROOT.glob(pattern):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -18,10 +18,20 @@ def imports(folder):
 
 
 @pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [("stores", BOTTOM), ("locking", (*BOTTOM, "celery_dlock.locking", "celery.utils.dispatch"))],
+    ("files", "allowed"),
+    [
+        ("stores/**/*.py", BOTTOM),
+        ("locking/*.py", (*BOTTOM, "celery_dlock.locking", "celery.utils.dispatch")),
+    ],
 )
-def test_imports_point_down(folder, allowed):
-    ours = {name for name in imports(folder) if name.startswith(("celery", "kombu"))}
+def test_imports_point_down(files, allowed):
+    ours = {name for name in imports(files) if name.startswith(("celery", "kombu"))}
     assert ours
     assert {name for name in ours if not name.startswith(allowed)} == set()
+
+
+@pytest.mark.parametrize("files", ["*.py", "keys/*.py", "pool/*.py"])
+def test_only_the_main_process_imports_the_worker(files):
+    ours = {name for name in imports(files) if name.startswith("celery_dlock")}
+    assert ours
+    assert {name for name in ours if name.startswith("celery_dlock.worker")} == set()

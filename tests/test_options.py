@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -65,6 +66,7 @@ def test_untidy_options_work_like_clean_ones():
         ({"lock_retry_delay": float("nan")}, "lock_retry_delay must be seconds"),
         ({"unique": "perhaps"}, "unique must be True or False"),
         ({"unique_on": ["one"]}, "another library's option"),
+        ({"lock_timeout": 60}, "dlock_lease for a dead holder"),
         ({"on_contension": "wait"}, "Did you mean on_contention"),
     ],
 )
@@ -122,6 +124,10 @@ def test_settings_from_the_environment_under_a_namespace():
     source = {
         "CELERY_DLOCK_URL": " REDIS://host:1/2 ",
         "CELERY_DLOCK_LEASE": "7",
+        "CELERY_DLOCK_PREFIX": None,
+        "DLOCK_URL": "the project's own",
+        "DLOCK_HOST": "the project's own",
+        "DEADLOCK_PREFIX": "the project's own",
         "CELERY_DLOCK_OPTIONS": '{"client_name": "locks"}',
     }
     app.config_from_object(source, namespace="CELERY")
@@ -141,6 +147,12 @@ def test_settings_from_the_environment_under_a_namespace():
         ({"dlock_url": "redis://:hunter2@host:port"}, "malformed"),
         ({"dlock_url": "redis://:hunter2@host/one"}, "malformed"),
         ({"dlock_url": "zookeeper://u:hunter2@host:port"}, "host:port"),
+        ({"dlock_url": "zookeeper://u:hunter2@host/app?timeout=5"}, "takes no query"),
+        ({"broker_url": "redis://host", "dlock_uri": "hunter2"}, "Did you mean dlock_url"),
+        ({"broker_url": "redis://host", "DLOCK_URL": "hunter2"}, "Did you mean dlock_url"),
+        ({"dlock_url": "memory://", "dlock_lease_time": 5}, "Did you mean dlock_lease"),
+        ({"dlock_url": "redis://host", "dlock_options": {"socket_timeout": "5s"}}, "of seconds"),
+        ({"dlock_url": "redis://h", "dlock_options": {"credential_provider": "no.No"}}, "imported"),
         ({"dlock_url": "redis://host", "dlock_options": {"pasword": "hunter2"}}, "pasword"),
     ],
 )
@@ -148,6 +160,12 @@ def test_a_wrong_setting_says_what_to_do_and_shows_no_password(conf, message):
     with pytest.raises(ConfigurationError, match=message) as caught:
         settings_of(**conf).open_store()
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_certificate_that_is_unset_does_not_turn_tls_on(redis_server):
+    settings = settings_of(dlock_url=redis_server.url, dlock_options={"ssl_ca_certs": None})
+    with closing(settings.open_store()) as store:
+        assert store.ticket()
 
 
 def test_a_missing_extra_is_named():

@@ -141,7 +141,8 @@ def test_a_skip_ends_every_canvas(site):
     assert not site.seen("plain")
 
 
-@pytest.mark.parametrize(("shape", "ignore_result"), [(chain, True), (group, False), (group, True)])
+@pytest.mark.parametrize("ignore_result", [False, True])
+@pytest.mark.parametrize("shape", [chain, group])
 def test_a_skip_keeps_the_results_of_later_links_that_have_run_before(site, shape, ignore_result):
     site.worker("solo")
     plain = site.app.tasks["plain"]

@@ -1,15 +1,18 @@
 """A busy worker does not wait for the answer to a release, and loses nothing by that."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
+from celery_dlock import StoreUnavailable
 from celery_dlock.locking import releases
-from celery_dlock.locking.hold import Hold
+from celery_dlock.locking.hold import Hold, Witness
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.keeper import Keeper
+from celery_dlock.pool.ledger import SUFFIX, LedgerReader, LedgerWriter
 from celery_dlock.stores import open_store
 from celery_dlock.stores.base import Bid, Claim
+from celery_dlock.stores.memory import MemoryStore
 from harness.processes import until
 from harness.proxy import Proxy
 
@@ -34,6 +37,7 @@ def keeper(link, always_busy):
     with closing(Keeper(open_store(link.url, {}, "p", LEASE))) as keeper:
         keeper.release(take(keeper, "warm-up"))
         yield keeper
+        link.heal()
 
 
 @pytest.fixture
@@ -64,12 +68,12 @@ def test_a_release_that_is_lost_on_its_way_is_repeated(keeper, link, redis_serve
     assert link.requests_lost == 1
 
 
-def test_a_release_that_the_server_refuses_is_repeated(keeper, redis_server):
-    hold = take(keeper)
+def test_a_release_that_the_server_refuses_is_not_confirmed(keeper, redis_server):
+    hold, confirmed = take(keeper), []
     redis_server.client.script_flush()
-    keeper.release(hold, may_post=True)
-    take(keeper, "the next bid reads the refusal")
-    until(lambda: not redis_server.client.exists("p:lock:k"))
+    keeper.store.post_release("k", hold.owner, lambda: confirmed.append(True))
+    assert keeper.store.read("k").holders
+    assert not confirmed
 
 
 def test_a_bid_is_not_refused_for_a_release_that_it_overtook(no_second_tries, keeper, link):
@@ -78,6 +82,59 @@ def test_a_bid_is_not_refused_for_a_release_that_it_overtook(no_second_tries, ke
     keeper.release(hold, may_post=True)
     assert take(keeper).token > hold.token
     assert link.requests_lost == 1
+
+
+def test_a_bid_is_not_refused_for_a_release_that_was_put_off(keeper, monkeypatch, redis_server):
+    monkeypatch.setattr(releases.Releases, "repeat", lambda *args, **kwargs: None)
+    keeper.release_later(take(keeper), [Claim("done", "original", 60)])
+    take(keeper)
+    assert redis_server.client.exists("p:claim:done:k")
+
+
+def test_of_a_burst_of_releases_one_at_most_is_left_to_repeat(no_second_tries, keeper):
+    holds, repeated = [take(keeper, str(number)) for number in range(4)], []
+    keeper.store.post_release = lambda key, owner, then: repeated.append(key)
+    for hold in holds:
+        keeper.release(hold, may_post=True)
+    assert repeated == ["0"]
+
+
+def test_the_supervisor_is_not_asked_to_renew_a_posted_hold(no_second_tries, always_busy, folder):
+    store = MemoryStore(LEASE)
+    store.post_release = lambda key, owner, then: None
+    with closing(Keeper(store, LedgerWriter(folder))) as keeper:
+        hold, ledger = take(keeper), LedgerReader(next(folder.glob(f"*{SUFFIX}")))
+        assert [bool(entry.deadline) for entry in ledger.entries()] == [True]
+        keeper.release(hold, may_post=True)
+        assert [bool(entry.deadline) for entry in ledger.entries()] == [False]
+
+
+def test_a_release_that_keeps_failing_holds_up_no_other():
+    class OneShardDown(MemoryStore):
+        def release(self, key, *args):
+            if key == "dead":
+                raise StoreUnavailable
+            super().release(key, *args)
+
+    store = OneShardDown(LEASE)
+    owed = releases.Releases(store, lambda: None)
+    for key in "dead", "healthy":
+        store.acquire(Bid(key, key))
+        owed.put_off(Hold(key, key, "", "", Witness()))
+    for _ in range(2):
+        with suppress(StoreUnavailable):
+            owed.repeat()
+    assert not store.read("healthy").holders
+
+
+def test_repeating_releases_makes_way_for_a_renewal():
+    store, wakings = MemoryStore(LEASE), []
+    owed = releases.Releases(store, lambda: wakings.append(True))
+    for key in "ab":
+        store.acquire(Bid(key, key))
+        owed.put_off(Hold(key, key, "", "", Witness()))
+    owed.repeat(until=0)
+    assert ([key for key, _ in store.survey()], len(wakings)) == (["b"], 3)
 
 
 def test_closing_makes_sure_of_a_posted_release(keeper, link, redis_server):

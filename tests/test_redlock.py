@@ -74,7 +74,7 @@ def test_a_dead_server_does_not_cost_a_new_connection_for_every_call(group, stor
     monkeypatch.setattr(Link, "__init__", lambda *args: made.append(args) or make(*args))
     for _ in range(20):
         store.read("k")
-    assert len(made) == 3
+    assert not made
 
 
 def test_our_part_of_a_failed_call_leaves_no_cyclic_garbage(store, alone, monkeypatch):

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 import uuid
 from contextlib import ExitStack, closing, contextmanager, suppress
 
@@ -52,6 +54,10 @@ class TestRelay(StoreSuite):
 
             yield connect
 
+    def test_any_error_of_the_store_reaches_the_caller(self, store):
+        with pytest.raises(TypeError):
+            store.write("k", [Claim("c", "v", "soon")])
+
 
 @contextmanager
 def size_of(server, prefix):
@@ -98,6 +104,30 @@ def test_what_the_dead_leave_and_lapsed_claims_are_cleared_away(store_server):
         # The token counter on Redis; the prefix and its two folders on ZooKeeper.
         floor = 1 if store_server.url.startswith("redis") else 3
         until(lambda: living.sweep() or size() == floor)
+
+
+STORM = """
+import signal, sys
+from celery_dlock.stores import open_store
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGALRM, interrupt)
+store = open_store(sys.argv[1], {}, "p", 30)
+link = store._client.server(store._space("k"))._idle.take()
+for number in range(300):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.0001 + number / 300_000)
+        while True:
+            link.exchange("EXISTS", *range(2000))
+    except KeyboardInterrupt:
+        assert link.exchange("ECHO", number) == str(number)
+"""
+
+
+def test_a_signal_in_the_middle_of_a_command_leaves_the_connection_usable(redis_server):
+    subprocess.run([sys.executable, "-c", STORM, redis_server.url], check=True)
 
 
 def test_on_zookeeper_each_waiter_watches_only_the_node_before_it(zookeeper_server):

@@ -7,7 +7,7 @@ from typing import Any
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys.forms import Unstable, canonical, digest
 from celery_dlock.keys.lock_key import Derive, from_function, from_template
-from celery_dlock.keys.signature import SURPLUS, Arguments, Signature
+from celery_dlock.keys.parameters import SURPLUS, Arguments, Parameters
 
 MAX_KEY_BYTES = 200
 
@@ -37,26 +37,26 @@ class Keys:
         as_json: bool,
     ) -> None:
         self._task, self._as_json = task, as_json
-        self._signature = signature = Signature(function)
+        self._parameters = parameters = Parameters(function)
         self._default_forms = {}
-        for name, default in signature.defaults.items():
+        for name, default in parameters.defaults.items():
             with suppress(Unstable):
                 self._default_forms[name] = canonical(default, as_json)
 
-        signature.require("lock_args", lock_args or ())
+        parameters.require("lock_args", lock_args or ())
         self._chosen = None if lock_args is None else set(lock_args)
-        left_out = set() if lock_args is None else set(signature.names) - set(lock_args)
+        left_out = set() if lock_args is None else set(parameters.names) - set(lock_args)
         self.is_shared = lock_key is not None or bool(left_out)
         """Unequal calls can have the same key."""
         self._derive: Derive = self._name_and_digest
         if isinstance(lock_key, str):
-            self._derive = from_template(task, signature, lock_key)
+            self._derive = from_template(task, parameters, lock_key)
         elif lock_key is not None:
-            self._derive = from_function(task, signature, lock_key, as_json)
+            self._derive = from_function(task, parameters, lock_key, as_json)
 
     def key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         try:
-            return checked_key(self._derive(self._signature.bind(args, kwargs)))
+            return checked_key(self._derive(self._parameters.bind(args, kwargs)))
         except Unstable as error:
             raise ConfigurationError(
                 f"{self._task} got an argument with no stable form ({error}), so it has no key. "
@@ -65,11 +65,11 @@ class Keys:
 
     def fingerprint(self, key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """The same for calls whose arguments are all equal. Raises Unstable."""
-        return self._text(self._signature.bind(args, kwargs)) if self.is_shared else key
+        return self._text(self._parameters.bind(args, kwargs)) if self.is_shared else key
 
     def _text(self, arguments: Arguments) -> str:
         # Leaving defaults out keeps a key the same when the task gains a parameter.
-        parts, defaults = [], self._signature.defaults
+        parts, defaults = [], self._parameters.defaults
         for name in sorted(arguments):
             if name not in defaults or arguments[name] is not defaults[name]:
                 form = canonical(arguments[name], self._as_json)
@@ -79,9 +79,9 @@ class Keys:
 
     def _require_chosen(self, chosen: set[str], arguments: Arguments) -> None:
         """A decorator can hide the signature, and calls for different things would share a key."""
-        signature = self._signature
-        for name in chosen - arguments.keys() - signature.defaults.keys():
-            if name in signature.named or (name not in signature.names and SURPLUS in arguments):
+        parameters = self._parameters
+        for name in chosen - arguments.keys() - parameters.defaults.keys():
+            if name in parameters.named or (name not in parameters.names and SURPLUS in arguments):
                 raise ConfigurationError(
                     f"lock_args of {self._task} names {name!r}, which this call does not give. "
                     "If a decorator changes the task's signature, pass it by keyword."
@@ -90,7 +90,7 @@ class Keys:
     def _name_and_digest(self, arguments: Arguments) -> str:
         if self.is_shared and (chosen := self._chosen) is not None:
             self._require_chosen(chosen, arguments)
-            parameter_of = self._signature.parameter_of
+            parameter_of = self._parameters.parameter_of
             arguments = {n: v for n, v in arguments.items() if chosen & {n, parameter_of(n)}}
         text = self._text(arguments)
         return f"{self._task}:{digest(text)}" if text else self._task

@@ -15,7 +15,7 @@ from kombu.utils.json import dumps, loads
 
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys.forms import as_received, canonical
-from celery_dlock.keys.signature import VARIADIC, Arguments, Signature
+from celery_dlock.keys.parameters import VARIADIC, Arguments, Parameters
 
 Derive = Callable[[Arguments], object]
 
@@ -30,11 +30,11 @@ class _StableFormatter(Formatter):
         return super().convert_field(value, conversion)
 
 
-def _as_in_the_body(signature: Signature, name: str, value: Any, as_json: bool) -> Any:
+def _as_in_the_body(parameters: Parameters, name: str, value: Any, as_json: bool) -> Any:
     """A sender and a direct call must see what a worker sees."""
-    if type(value) in (str, int) or value is signature.defaults.get(name):
+    if type(value) in (str, int) or value is parameters.defaults.get(name):
         return value
-    if model := signature.models.get(name):
+    if model := parameters.models.get(name):
         return model.model_validate(value)
     if as_json:
         with suppress(TypeError, ValueError):
@@ -42,7 +42,7 @@ def _as_in_the_body(signature: Signature, name: str, value: Any, as_json: bool) 
     return value
 
 
-def from_template(task: str, signature: Signature, template: str) -> Derive:
+def from_template(task: str, parameters: Parameters, template: str) -> Derive:
     formatter = _StableFormatter()
     try:
         fields = [field for _, field, _, _ in formatter.parse(template) if field is not None]
@@ -50,19 +50,21 @@ def from_template(task: str, signature: Signature, template: str) -> Derive:
         raise ConfigurationError(f"lock_key is not a format string: {error}.") from None
     roots = [re.split(r"[.\[]", field)[0] for field in fields]
     by_position = [root for root in roots if not root or root.isdecimal()]
-    signature.require("lock_key", [root for root in roots if root not in by_position])
+    parameters.require("lock_key", [root for root in roots if root not in by_position])
     last = max([by_position.count("") - 1, *(int(root or 0) for root in by_position)])
-    if last >= len(signature.positional) and not signature.var_positional:
+    if last >= len(parameters.positional) and not parameters.var_positional:
         raise ConfigurationError("lock_key names more positional arguments than the task has.")
 
     def derive(arguments: Arguments) -> str:
-        values = signature.with_defaults(arguments)
-        if (name := signature.var_keyword) and name in roots:
-            values[name] = {n: v for n, v in arguments.items() if signature.parameter_of(n) == name}
+        values = parameters.with_defaults(arguments)
+        if (name := parameters.var_keyword) and name in roots:
+            values[name] = {
+                n: v for n, v in arguments.items() if parameters.parameter_of(n) == name
+            }
         try:
-            for name in signature.models.keys() & values.keys():
-                values[name] = _as_in_the_body(signature, name, values[name], as_json=False)
-            ordered = signature.in_order(values) if by_position else ()
+            for name in parameters.models.keys() & values.keys():
+                values[name] = _as_in_the_body(parameters, name, values[name], as_json=False)
+            ordered = parameters.in_order(values) if by_position else ()
             return formatter.vformat(template, ordered, values)
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             raise ConfigurationError(
@@ -74,30 +76,30 @@ def from_template(task: str, signature: Signature, template: str) -> Derive:
 
 
 def from_function(
-    task: str, signature: Signature, function: Callable[..., Any], as_json: bool
+    task: str, parameters: Parameters, function: Callable[..., Any], as_json: bool
 ) -> Derive:
     """Arguments go by name if the function names only those of the task, else by position."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        own = inspect.signature(function).parameters.values()
     except ValueError:
         raise ConfigurationError("lock_key must be a function that names its arguments.") from None
-    kinds = {p.kind for p in parameters}
-    wanted = {p.name for p in parameters if p.kind not in VARIADIC}
-    needed = {p.name for p in parameters if p.name in wanted and p.default is p.empty}
+    kinds = {p.kind for p in own}
+    wanted = {p.name for p in own if p.kind not in VARIADIC}
+    needed = {p.name for p in own if p.name in wanted and p.default is p.empty}
     by_position = bool(kinds & {Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL})
-    if not by_position and not needed <= set(signature.named):
-        by_position = bool(signature.var_positional) or len(wanted) == len(signature.positional)
+    if not by_position and not needed <= set(parameters.named):
+        by_position = bool(parameters.var_positional) or len(wanted) == len(parameters.positional)
         if not by_position:
-            signature.require("lock_key", sorted(needed))
-    not_named = {signature.var_positional, *(signature.positional if by_position else ())}
+            parameters.require("lock_key", sorted(needed))
+    not_named = {parameters.var_positional, *(parameters.positional if by_position else ())}
 
     def derive(arguments: Arguments) -> object:
-        values = signature.with_defaults(arguments)
+        values = parameters.with_defaults(arguments)
         names = values.keys() if Parameter.VAR_KEYWORD in kinds else values.keys() & wanted
         try:
             for name in values if by_position else names:
-                values[name] = _as_in_the_body(signature, name, values[name], as_json)
-            ordered = signature.in_order(values) if by_position else ()
+                values[name] = _as_in_the_body(parameters, name, values[name], as_json)
+            ordered = parameters.in_order(values) if by_position else ()
             key = function(*ordered, **{name: values[name] for name in names - not_named})
         except Exception as error:
             raise ConfigurationError(

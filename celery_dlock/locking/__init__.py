@@ -1,1 +1,1 @@
-"""Holding and waiting, on any store. Nothing here knows of tasks."""
+"""Holding and waiting, on any store. To this layer a task is only a name in a label or an event."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 from time import monotonic
 
 from celery_dlock import native
-from celery_dlock.errors import ConfigurationError, StoreUnavailable
+from celery_dlock.errors import StoreUnavailable
 from celery_dlock.locking.events import emit, logger
 from celery_dlock.locking.hold import Hold, Witness, held_here
 from celery_dlock.locking.line import Line
@@ -17,7 +17,7 @@ from celery_dlock.stores.base import Bid, Claim, Store, View
 RENEW_EVERY = 0.125
 TRUST_FOR = 0.75
 KILL_AFTER = 0.15
-TICK = 0.025
+LOOK_EVERY = 0.025
 SWEEP_EVERY = 0.25
 LONG_AGO = 0.001
 
@@ -30,6 +30,7 @@ class Keeper:
         self.line = Line(store)
         self.wards: dict[str, Hold] = {}
         """Holds of other processes, renewed with our own."""
+        # Where there is a witness, the sweeping is done in its process.
         self._sweeps = witness is None
         self._witness = witness or Witness()
         self._holds: dict[str, Hold] = {}
@@ -38,13 +39,6 @@ class Keeper:
         self._renewer, self._watchdog, self._sweeper = native.Bell(), native.Bell(), native.Bell()
         self._once = native.mutex()
         self._closed = self._store_is_down = False
-
-    def check_limit(self, limit: int) -> None:
-        if limit > 1 and not self.store.counts_holders:
-            raise ConfigurationError(
-                "Redlock admits one holder only, because majorities cannot count higher. "
-                "For a limit above 1, use one Redis, Sentinel, Cluster or ZooKeeper."
-            )
 
     def reenter(self, key: str) -> Hold | None:
         """Take once more a key that this thread or greenlet holds."""
@@ -55,13 +49,15 @@ class Keeper:
     def acquire(
         self, bid: Bid, task: str = "", task_id: str = "", waited: float = 0
     ) -> Hold | View:
-        self.check_limit(bid.limit)
         self.start()
         hold = Hold(bid.key, bid.owner, task, task_id, self._witness)
         self._witness.announce(hold)
         try:
             hold.since = monotonic()
-            answer = self._bid(bid)
+            answer = self.store.acquire(bid)
+            # A bid can overtake a release of ours that was posted or put off.
+            if not isinstance(answer, int) and self._releases.catch_up(answer.holders):
+                answer = self.store.acquire(bid)
             if not isinstance(answer, int):
                 self._witness.forget(hold)
                 return answer
@@ -80,19 +76,6 @@ class Keeper:
             self.release_later(hold)
             raise
         return hold
-
-    def _bid(self, bid: Bid) -> int | View:
-        posted = self._releases.posted.copy()
-        answer = self.store.acquire(bid)
-        if not posted or isinstance(answer, int):
-            return answer
-        # On another connection, the bid can overtake a release that we have posted.
-        owners = {holder.owner for holder in answer.holders}
-        if not (overtaken := [hold for hold in posted if hold.owner in owners]):
-            return answer
-        for hold in overtaken:
-            self._releases.make(hold)
-        return self.store.acquire(bid)
 
     def release(self, hold: Hold, claims: Sequence[Claim] = (), may_post: bool = False) -> None:
         """Undo one acquisition. If the store is down, the release is repeated until it is back.
@@ -135,7 +118,7 @@ class Keeper:
     def report_outage(self, problem: object) -> None:
         if not self._store_is_down:
             self._store_is_down = True
-            logger.warning("The lock store is unavailable; locked tasks are put off. %s", problem)
+            logger.warning("The lock store is unavailable. %s", problem)
 
     def report_recovery(self) -> None:
         if self._store_is_down:
@@ -163,10 +146,10 @@ class Keeper:
             started, lease = monotonic(), self.store.lease
             try:
                 if started >= due:
-                    due = started + lease * TICK
+                    due = started + lease * LOOK_EVERY
                     if self.renew():
                         due = started + self.store.lease * RENEW_EVERY
-                self._releases.repeat()
+                self._releases.repeat(until=due)
             except StoreUnavailable as error:
                 if self._holds:
                     self.report_outage(error)
@@ -197,7 +180,7 @@ class Keeper:
 
     def _watch_forever(self) -> None:
         while not self._closed:
-            self._watchdog.wait(min(self.store.lease * TICK, 0.1) if self._holds else 0.2)
+            self._watchdog.wait(min(self.store.lease * LOOK_EVERY, 0.1) if self._holds else 0.2)
             self.interrupt_lost()
             self._releases.chase()
 

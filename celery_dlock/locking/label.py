@@ -43,6 +43,10 @@ def as_finishing(label: str) -> str:
     return label[:-1] + ',"finishing":true}'
 
 
+def name_of(task: str | None, id: str | None) -> str:
+    return f"{task}[{id}]" if id else task or "a Lock"
+
+
 def read_label(label: str) -> Label:
     fields = json.loads(label or "{}")
     return Label(**{name: fields[name] for name in Label._fields if name in fields})

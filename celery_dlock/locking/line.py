@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 from time import monotonic, sleep
+from typing import NamedTuple
 
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.locking.events import logger
@@ -25,6 +26,7 @@ STANDING = 2
 NAMED = 10
 PASS_OVER_AFTER = 0.5
 OUTAGE_PAUSE = 0.25
+PAST_DEADLINE = 0.002
 
 _SENIORITY = re.compile("[0-9a-f]{28}")
 _by_rank = attrgetter("rank")
@@ -49,6 +51,16 @@ def rank_like(rank: str) -> str:
     return seniority[0] + new_id() if seniority else ""
 
 
+class _Standing(NamedTuple):
+    """A place in the store: its label, and when to ask about it again."""
+
+    label: str
+    ask_at: float
+
+
+_ASK_NOW = _Standing("", 0)
+
+
 @dataclass(eq=False)
 class _Lane:
     """This process's waiters for one key."""
@@ -58,9 +70,9 @@ class _Lane:
     unranked: dict[Waiter, None] = field(default_factory=dict)
     queue: list[Waiter] = field(default_factory=list)
     called: dict[Waiter, float] = field(default_factory=dict)
-    standing: dict[str, tuple[str, float]] = field(default_factory=dict)
-    """The label of each place in the store, and when to ask about it again."""
+    standing: dict[str, _Standing] = field(default_factory=dict)
     alarm: float | None = None
+    failing_since: float | None = None
 
     def stalls_at(self) -> float:
         return min(self.called.values(), default=float("inf")) + PASS_OVER_AFTER
@@ -129,7 +141,7 @@ class Line:
     @staticmethod
     def _ask_again(lane: _Lane, rank: str) -> None:
         if rank in lane.standing:
-            lane.standing[rank] = ("", 0)
+            lane.standing[rank] = _ASK_NOW
 
     def _listen(self) -> None:
         while not self._closed:
@@ -161,11 +173,23 @@ class Line:
         while lane := self._next_lane():
             try:
                 self._rank(lane)
-                self._serve(lane)
+                self._update_places(lane)
             except Exception as error:
                 with self._changed:
                     self._touch(lane)
+                self._share_outage(lane)
                 self._pause(error)
+            else:
+                lane.failing_since = None
+
+    def _share_outage(self, lane: _Lane) -> None:
+        """A thread must not block for ever. Its own bid will raise, if the outage goes on."""
+        lane.failing_since = lane.failing_since or monotonic()
+        if not lane.needs_slot and monotonic() - lane.failing_since > self._store.lease:
+            with self._changed:
+                waiters = [*lane.unranked, *lane.queue]
+            for waiter in waiters:
+                waiter.on_turn()
 
     def _pause(self, error: Exception) -> None:
         if not isinstance(error, StoreUnavailable):
@@ -204,7 +228,7 @@ class Line:
                     waiter.rank = f"{ticket:016x}{next(self._serial):012x}{new_id()}"
                     bisect.insort(lane.queue, waiter, key=_by_rank)
 
-    def _serve(self, lane: _Lane) -> None:
+    def _update_places(self, lane: _Lane) -> None:
         """Bring the store's places into line with the lane."""
         with self._changed:
             # While a called waiter cannot start, neither can those behind it: all step aside.
@@ -220,7 +244,7 @@ class Line:
             with self._changed:
                 del lane.standing[rank], self._lane_of_rank[rank]
         with self._changed:
-            times = [lane.standing[place.rank][1] for place in places]
+            times = [lane.standing[place.rank].ask_at for place in places]
             if lane.called and not stalled:
                 times.append(lane.stalls_at())
             if times:
@@ -239,19 +263,20 @@ class Line:
 
     def _stand(self, lane: _Lane, place: Place) -> None:
         with self._changed:
-            label, ask_at = lane.standing.get(place.rank, ("", 0))
+            label, ask_at = lane.standing.get(place.rank, _ASK_NOW)
             was_called = any(waiter.rank == place.rank for waiter in lane.called)
             if was_called or (label == place.label and monotonic() < ask_at):
-                lane.standing.setdefault(place.rank, ("", 0))
+                lane.standing.setdefault(place.rank, _ASK_NOW)
                 self._lane_of_rank[place.rank] = lane
                 return
             # Noted first: the turn may be announced before the answer is here.
-            noted = lane.standing[place.rank] = (place.label, monotonic() + OUTAGE_PAUSE)
+            noted = lane.standing[place.rank] = _Standing(place.label, monotonic() + OUTAGE_PAUSE)
             self._lane_of_rank[place.rank] = lane
         delay = self._store.stand(place)
         if not delay and self._call(lane, place.rank):
             return
         with self._changed:
+            # Unless a wake-up has come meanwhile, which makes this answer an old one.
             if delay and lane.standing[place.rank] is noted:
-                delay = min(delay + 0.002, self._store.lease / 3)
-                lane.standing[place.rank] = (place.label, monotonic() + delay)
+                delay = min(delay + PAST_DEADLINE, self._store.lease / 3)
+                lane.standing[place.rank] = _Standing(place.label, monotonic() + delay)

@@ -1,14 +1,23 @@
 """Ends holds in the store, and goes on trying until the store has confirmed it."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
+from typing import NamedTuple
 
+from celery_dlock.errors import StoreUnavailable
 from celery_dlock.locking.hold import Hold
-from celery_dlock.stores.base import Claim, Store
+from celery_dlock.stores.base import Claim, Holder, Store
 
 BUSY_WITHIN = 0.05
 ANSWER_DUE_AFTER = 0.05
+
+
+class _Owed(NamedTuple):
+    hold: Hold
+    claims: Sequence[Claim]
+    pointless_at: float
 
 
 class Releases:
@@ -16,10 +25,11 @@ class Releases:
         """`repeat_soon` gets another thread to call `repeat`."""
         self._store = store
         self._repeat_soon = repeat_soon
-        self._owed: dict[Hold, tuple[Sequence[Claim], float]] = {}
-        self.posted: dict[Hold, float] = {}
-        """Sent at these times, with the answer not read yet."""
-        self._last_post = 0.0
+        self._owed: dict[str, _Owed] = {}
+        self._unanswered: dict[Hold, float] = {}
+        """Posted at these times."""
+        self._last_posted: Hold | None = None
+        self._last_time = 0.0
 
     def make(self, hold: Hold, claims: Sequence[Claim] = ()) -> None:
         self._store.release(hold.key, hold.owner, claims)
@@ -27,32 +37,57 @@ class Releases:
 
     def post(self, hold: Hold) -> None:
         """A busy process reads the answer with that to its next bid, and saves a wait."""
-        before, self._last_post = self._last_post, monotonic()
-        if self._last_post - before > BUSY_WITHIN:
+        before, self._last_time = self._last_time, monotonic()
+        # One at a time: of a burst that no bid follows, each would have to be repeated.
+        if self._last_time - before > BUSY_WITHIN or self._unanswered:
             self.make(hold)
-        else:
-            self.posted[hold] = self._last_post
-            self._store.post_release(hold.key, hold.owner, partial(self._confirm, hold))
+            return
+        # Should the post be lost, no witness may keep the hold alive.
+        hold.deadline = 0
+        hold.witness.note(hold)
+        self._unanswered[hold], self._last_posted = self._last_time, hold
+        self._store.post_release(hold.key, hold.owner, partial(self._confirm, hold))
 
     def _confirm(self, hold: Hold) -> None:
-        self.posted.pop(hold, None)
+        self._unanswered.pop(hold, None)
+        self._owed.pop(hold.owner, None)
         hold.witness.forget(hold)
 
     def put_off(self, hold: Hold, claims: Sequence[Claim] = ()) -> None:
         pointless_after = max([2 * self._store.lease, *(claim.ttl for claim in claims)])
-        self._owed[hold] = (claims, monotonic() + pointless_after)
+        self._owed[hold.owner] = _Owed(hold, claims, monotonic() + pointless_after)
         self._repeat_soon()
 
     def chase(self, older_than: float = ANSWER_DUE_AFTER) -> None:
         """No bid has followed these posts, or they were lost."""
-        for hold, sent in self.posted.copy().items():
+        for hold, sent in self._unanswered.copy().items():
             if monotonic() - sent >= older_than:
-                self.posted.pop(hold, None)
+                self._unanswered.pop(hold, None)
                 self.put_off(hold)
 
-    def repeat(self) -> None:
-        for hold, (claims, pointless_at) in self._owed.copy().items():
-            if monotonic() < pointless_at:
-                self._store.release(hold.key, hold.owner, claims)
-            self._owed.pop(hold, None)
-            self._confirm(hold)
+    def catch_up(self, holders: Sequence[Holder]) -> bool:
+        """Release those of a key's holders that we have given up. True if there were any."""
+        posted, found = self._last_posted, False
+        for holder in holders:
+            if owed := self._owed.get(holder.owner):
+                self.make(owed.hold, owed.claims)
+            elif posted and posted.owner == holder.owner:
+                self.make(posted)
+            else:
+                continue
+            found = True
+        return found
+
+    def repeat(self, until: float = math.inf) -> None:
+        for owner, owed in self._owed.copy().items():
+            try:
+                if monotonic() < owed.pointless_at:
+                    self._store.release(owed.hold.key, owner, owed.claims)
+            except StoreUnavailable:
+                # To the back, so that a dead shard does not hold up the releases on the others.
+                self._owed[owner] = self._owed.pop(owner, owed)
+                raise
+            self._confirm(owed.hold)
+            if monotonic() > until:
+                self._repeat_soon()
+                return

@@ -6,15 +6,19 @@ from typing import NamedTuple
 
 
 class Claim(NamedTuple):
-    """A mark on a key that lapses after `ttl`. Writing one with no `ttl` removes it."""
+    """A mark on a key that lapses after `ttl`."""
 
     name: str
     value: str = ""
     ttl: float = 0
 
 
+Removal = Claim
+"""Writing `Removal(name)`, which has no `ttl`, removes the claim of that name."""
+
+
 class Bid(NamedTuple):
-    """A request for a hold. An owner id serves for one bid."""
+    """A request for a hold. An owner id serves for one bid, which may be repeated."""
 
     key: str
     owner: str
@@ -73,8 +77,6 @@ class Store(ABC):
     """Holds end with the process that took them, so no other process can keep them alive."""
     has_threads = False
     """The client has threads of its own, which gevent would turn into greenlets."""
-    counts_holders = True
-    """A limit above 1 is kept."""
 
     @abstractmethod
     def acquire(self, bid: Bid) -> int | View:
@@ -132,16 +134,15 @@ class Store(ABC):
     def close(self) -> None:
         """Close connections and end threads."""
 
-    # Short cuts, which a store may leave as they are.
+    # A store may leave the rest as it is.
+
+    def check_limit(self, limit: int) -> None:  # noqa: B027
+        """Raise ConfigurationError, without asking the server, for a limit that is not kept."""
 
     def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
         """Write the claims of several keys, in this order."""
         for key in claims:
             self.write(key, claims[key])
-
-    def post_write(self, key: str, claims: Sequence[Claim]) -> None:
-        """A write whose loss does no harm, so that its answer need not be waited for."""
-        self.write(key, claims)
 
     def post_release(self, key: str, owner: str, then: Callable[[], object]) -> None:
         """Start a release. `then` is called once it is known to be done, which may be never."""

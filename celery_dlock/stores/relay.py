@@ -16,7 +16,7 @@ from typing import Any
 from celery_dlock import native
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Place, Store, View
-from celery_dlock.stores.pool import Pool
+from celery_dlock.stores.idle import Idle
 
 
 def _send(connection: socket.socket, message: object) -> None:
@@ -60,9 +60,10 @@ class Relay:
                 method, args = _receive(connection)
                 try:
                     result = getattr(store, method)(*args)
-                except StoreUnavailable as error:
+                    result = list(result) if method == "survey" else result
+                except Exception as error:
                     result = error
-                _send(connection, (list(result) if method == "survey" else result, store.lease))
+                _send(connection, (result, store.lease))
 
     def close(self) -> None:
         self._closed = True
@@ -79,17 +80,18 @@ class RelayedStore(Store):
         self.address = address
         self.lease = lease
         self._path = path
-        self._pool = Pool(self._connect)
+        self._idle = Idle(self._connect)
 
     def _connect(self) -> socket.socket:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(self.lease)
             connection.connect(str(self._path))
+            # The original is closed either way, so that a failure leaks nothing.
             return connection.dup()
 
     def _call(self, method: str, *args: object, patience: float = 0) -> Any:
         try:
-            connection = self._pool.take()
+            connection = self._idle.take()
             try:
                 connection.settimeout(self.lease + patience)
                 _send(connection, (method, args))
@@ -100,8 +102,8 @@ class RelayedStore(Store):
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             message = f"The process that speaks to {self.address} for this one is silent."
             raise StoreUnavailable(message) from error
-        self._pool.keep(connection)
-        if isinstance(result, StoreUnavailable):
+        self._idle.keep(connection)
+        if isinstance(result, Exception):
             raise result
         return result
 
@@ -147,7 +149,7 @@ class RelayedStore(Store):
         return list(self._call("weaknesses"))
 
     def close(self) -> None:
-        for connection in self._pool.take_all():
+        for connection in self._idle.take_all():
             connection.close()
 
 
@@ -158,8 +160,11 @@ class ShelteredStore(RelayedStore):
         self._folder = tempfile.TemporaryDirectory(prefix="dlock-")
         super().__init__(Path(self._folder.name, "store"), model.address, model.lease)
         self.tied_to_process = model.tied_to_process
-        self.counts_holders = model.counts_holders
+        self._model = model
         self._relay = Relay(self._path, open_store)
+
+    def check_limit(self, limit: int) -> None:
+        self._model.check_limit(limit)
 
     def sweep(self) -> None:
         self._call("sweep")

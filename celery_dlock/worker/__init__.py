@@ -1,1 +1,1 @@
-"""What runs in a worker: admission in its main process, and bidding in its pool."""
+"""What runs in a worker's main process: admission, waiting, and looking after the children."""

@@ -12,7 +12,7 @@ from celery_dlock import internals
 from celery_dlock.headers import publish_with, read_header, rejections
 from celery_dlock.locking.line import Waiter, rank_like
 from celery_dlock.options import Options
-from celery_dlock.worker.trace import ORDERS, Orders
+from celery_dlock.pool.trace import ORDERS, Orders
 
 
 class Call:
@@ -57,9 +57,9 @@ class Call:
         return False
 
     def give_orders(self, launch: int, pipe: str, out_of_time: bool) -> None:
-        first = self.is_first_try
-        known = (self.key, self.rank, 0 if first else self.waited, monotonic(), first)
-        self._orders: list[Any] = list(Orders(launch, pipe, *known, out_of_time))
+        first, waited = self.is_first_try, 0 if self.is_first_try else self.waited
+        orders = Orders(launch, pipe, self.key, self.rank, waited, monotonic(), first, out_of_time)
+        self._orders: list[Any] = list(orders)
         self.request.request_dict[ORDERS] = self._orders
 
     def recall(self) -> None:

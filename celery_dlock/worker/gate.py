@@ -29,6 +29,7 @@ from celery_dlock.worker.launch import Launch
 from celery_dlock.worker.loop import Loop
 from celery_dlock.worker.orphans import Orphans
 from celery_dlock.worker.outage import Outage
+from celery_dlock.worker.pace import Pace
 from celery_dlock.worker.parking import Parking
 from celery_dlock.worker.prefetch import Prefetch, prefetch_of
 
@@ -49,23 +50,23 @@ class Gate:
         self._numbers = count(1)
         self._launches: dict[int, tuple[Call, Launch]] = {}
         self._orphans = Orphans()
-        self._next_start: dict[str, float] = {}
+        self._pace = Pace(consumer)
         self._connected_at: float | None = None
         self._courier = Courier(consumer.app)
         self._leaving = 0
         self._closed = threading.Event()
         self.errands = ThreadPoolExecutor(1, "dlock-errands")
-        readmit_soon = partial(self._loop.call, self._readmit)
+        readmit_soon = partial(self._loop.run_soon, self._readmit)
         self._outage = Outage(self._keeper.store, self.errands, readmit_soon)
         self._failing = ThreadPoolExecutor(8, "dlock-timeouts")
         threading.Thread(target=self._tick, name="dlock-gate", daemon=True).start()
 
     def _new_parking(self, prefetch: Prefetch) -> Parking:
-        return Parking(self._keeper.line, prefetch, partial(self._loop.call, self._on_turn))
+        return Parking(self._keeper.line, prefetch, partial(self._loop.run_soon, self._on_turn))
 
     def connect(self) -> None:
         with self._loop.lock:
-            reopen_soon = partial(self._loop.call, lambda: self._parking.make_room())
+            reopen_soon = partial(self._loop.run_soon, lambda: self._parking.make_room())
             prefetch = prefetch_of(self._consumer, self._settings.max_waiting, reopen_soon)
             self._parking, self._connected_at = self._new_parking(prefetch), monotonic()
             self._loop.attach(is_busy=lambda: bool(self._parking or self._launches))
@@ -132,23 +133,22 @@ class Gate:
         self._loop.launch(partial(self._to_pool, call.request))
 
     def _on_start(self, number: int) -> None:
-        with self._loop.lock:
-            if entry := self._launches.get(number):
-                entry[1].start()
+        self._keeper.report_recovery()
+        if entry := self._launches.get(number):
+            entry[1].start()
 
     def _on_end(self, number: int, verdict: Verdict | None) -> None:
         if not (entry := self._launches.pop(number, None)):
             return
         call = entry[0]
         if verdict:
-            self._loop.call(self._follow, call, verdict)
+            self._loop.run_soon(self._on_verdict, call, verdict)
             return
-        self._keeper.report_recovery()
         if call.key:
             self._parking.leave_line(call)
-            self._parking.report(call)
+            self._parking.scout_returned(call)
 
-    def _follow(self, call: Call, verdict: Verdict) -> None:
+    def _on_verdict(self, call: Call, verdict: Verdict) -> None:
         request, action = call.request, verdict.action
         call.key = verdict.key or call.key
         if action in (Action.SKIP, Action.DROP):
@@ -162,13 +162,13 @@ class Gate:
         else:
             self._parking.add(call)
             self._resume(call, verdict)
-        self._parking.report(call)
+        self._parking.scout_returned(call)
 
     def _resume(self, call: Call, verdict: Verdict) -> None:
         if verdict.action is Action.PUT_OFF:
             self._parking.leave_line(call)
-            self._keeper.report_outage(verdict.reason)
-            self._outage.put_off([call, *self._parking.followers(call)])
+            self._keeper.report_outage(f"Locked tasks are put off. {verdict.reason}")
+            self._outage.put_off([call, *self._parking.dismiss_scout(call)])
         elif call.time_left <= 0 and verdict.action is not Action.FOLLOW:
             self._time_out(call)
         elif verdict.action is Action.RETRY:
@@ -186,20 +186,16 @@ class Gate:
         if call not in self._parking or not call.waiter:
             return
         call.rank = call.waiter.rank
-        # Waiters that piled up have passed the rate limit long ago, and must not burst out.
-        name, now = call.request.type, monotonic()
-        if (bucket := self._consumer.task_buckets[name]) and not self._consumer.disable_rate_limits:
-            if (pause := self._next_start.get(name, 0) - now) > 0:
-                self._consumer.timer.call_after(pause, self._loop.call, (self._on_turn, call))
-                return
-            self._next_start[name] = now + 1 / bucket.fill_rate
-        self._launch(call)
+        if pause := self._pace.take(call.request.type):
+            self._consumer.timer.call_after(pause, self._loop.run_soon, (self._on_turn, call))
+        else:
+            self._launch(call)
 
     def _send_round(self, call: Call, delay: float = 0) -> None:
         self._parking.leave_line(call)
         call.is_leaving = True
         self._leaving += 1
-        self._courier.take(call, max(delay, 0), partial(self._loop.call, self._on_sent, call))
+        self._courier.take(call, max(delay, 0), partial(self._loop.run_soon, self._on_sent, call))
 
     def _on_sent(self, call: Call, was_taken: bool) -> None:
         call.is_leaving = False
@@ -223,16 +219,16 @@ class Gate:
         def fail() -> None:
             launch.on_accepted(os.getpid(), monotonic())
             try:
-                self._loop.call(launch.on_success, internals.trace_here(call.request))
+                self._loop.run_soon(launch.on_success, internals.trace_here(call.request))
             except Exception:
-                self._loop.call(launch.on_failure, ExceptionInfo())
+                self._loop.run_soon(launch.on_failure, ExceptionInfo())
 
         self._failing.submit(fail)
 
     def _tick(self) -> None:
         while not self._closed.wait(REVIEW_EVERY):
             if self._connected_at and (self._parking or self._launches or self._orphans):
-                self._loop.call(self._review)
+                self._loop.run_soon(self._review)
 
     def _review(self) -> None:
         """All that happens to a call because time has passed, or because it was revoked."""
@@ -259,6 +255,7 @@ class Gate:
         if call.request.revoked():
             self._forget(call)
         elif call.time_left <= 0 and now >= call.next_look and not self._outage.calls:
+            # Not in an outage: only the store can tell that the call is no copy, nor a successor.
             self._time_out(call)
         elif call.not_before and now >= call.not_before:
             call.not_before = 0

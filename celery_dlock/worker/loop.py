@@ -11,35 +11,21 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary, finalize
+from weakref import finalize
 
 from celery_dlock import internals
 from celery_dlock.locking.events import logger
-
-NOTE_SIZE = 8
-_loops: WeakValueDictionary[tuple[int, str], "Loop"] = WeakValueDictionary()
-
-
-def report_start(pipe: str, launch: int) -> None:
-    """From the pool: this launch has its key, so its message may be acknowledged."""
-    if loop := _loops.get((os.getpid(), pipe)):
-        loop.on_start(launch)
-    elif pipe:
-        os.write(_writer(pipe), launch.to_bytes(NOTE_SIZE, "big"))
-
-
-@cache
-def _writer(pipe: str) -> int:
-    return os.open(pipe, os.O_RDWR)
+from celery_dlock.pool import starts
+from celery_dlock.pool.starts import NOTE_SIZE
 
 
 class Loop:
     def __init__(self, consumer: Any, folder: Path, on_start: Callable[[int], None]) -> None:
         self.lock = threading.RLock()
-        self.on_start = on_start
+        self._on_start = on_start
         self.pipe = str(folder / "starts")
         self._consumer = consumer
         self._jobs: deque[Callable[[], object]] = deque()
@@ -48,7 +34,7 @@ class Loop:
         os.mkfifo(self.pipe, 0o600)
         self._descriptor = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
         finalize(self, os.close, self._descriptor).atexit = False
-        _loops[os.getpid(), self.pipe] = self
+        starts.listeners[os.getpid(), self.pipe] = self
         if not consumer.hub and internals.forks(consumer.pool):
             threading.Thread(target=self._read_forever, name="dlock-starts", daemon=True).start()
 
@@ -73,7 +59,7 @@ class Loop:
         self._launcher.shutdown(wait=False, cancel_futures=True)
         self._wake()
 
-    def call(self, function: Callable[..., object], *args: object) -> None:
+    def run_soon(self, function: Callable[..., object], *args: object) -> None:
         """From any thread."""
         if self._is_turning:
             self._jobs.append(partial(function, *args))
@@ -84,7 +70,7 @@ class Loop:
                 self._run(partial(function, *args))
 
     def launch(self, start: Callable[[], object]) -> None:
-        """From within `call`: hand a request to the pool, which without a loop can block."""
+        """From within `run_soon`: hand a request to the pool, which without a loop can block."""
         consumer = self._consumer
         if consumer.hub:
             start()
@@ -93,11 +79,15 @@ class Loop:
         else:
             self._launcher.submit(self._run, start)
 
+    def on_start(self, launch: int) -> None:
+        with self.lock:
+            self._on_start(launch)
+
     def read_starts(self) -> None:
         with self.lock, suppress(BlockingIOError):
             notes = os.read(self._descriptor, NOTE_SIZE * 8192)
-            for offset in range(0, len(notes), NOTE_SIZE):
-                self.on_start(int.from_bytes(notes[offset : offset + NOTE_SIZE], "big"))
+            for launch in filter(None, starts.launches_in(notes)):
+                self._on_start(launch)
         # One of those notes may have been the call to wake up.
         if self._jobs and not self._is_awake:
             self._wake()

@@ -5,8 +5,8 @@ from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 
+from celery_dlock.claims import PROBE
 from celery_dlock.errors import StoreUnavailable
-from celery_dlock.obstacles import PROBE
 from celery_dlock.stores.base import Claim, Store
 from celery_dlock.worker.call import Call
 

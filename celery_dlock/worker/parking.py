@@ -13,7 +13,7 @@ class Parking:
     """Lives as long as one connection to the broker, as do the messages in it.
 
     The first call for a key goes to the pool as a scout, without joining the line, so that an
-    uncontended call costs nothing more. Later ones keep out of the line until it has reported.
+    uncontended call costs nothing more. Later ones keep out of the line until it has returned.
     """
 
     def __init__(self, line: Line, prefetch: Prefetch, on_turn: Callable[[Call], None]) -> None:
@@ -60,16 +60,16 @@ class Parking:
             return False
         return True
 
-    def followers(self, call: Call) -> list[Call]:
+    def dismiss_scout(self, call: Call) -> list[Call]:
         """If the call is a scout, it is one no longer, and these were kept behind it."""
         if self._scouts.get(call.key, (None,))[0] is not call:
             return []
         return [c for c in self._scouts.pop(call.key)[1] if c in self._calls and not c.is_leaving]
 
-    def report(self, call: Call) -> None:
+    def scout_returned(self, call: Call) -> None:
         """A launched call has its key, its place or its end."""
-        for follower in self.followers(call):
-            self.join_line(follower)
+        for later in self.dismiss_scout(call):
+            self.join_line(later)
 
     def join_line(self, call: Call) -> None:
         if not call.waiter:

@@ -19,10 +19,14 @@ class Prefetch:
         self._widen = internals.prefetch_widener(consumer.qos) if most else None
 
     def add(self, call: Call, waiting: int) -> None:
+        self._fit(waiting)
+
+    def discard(self, call: Call, waiting: int) -> None:
+        self._fit(waiting)
+
+    def _fit(self, waiting: int) -> None:
         if self._widen:
             self._widen(min(waiting, self._most))
-
-    discard = add
 
     def reopen(self, waiting: int) -> None:
         """Only a static window needs this."""

@@ -12,25 +12,15 @@ from weakref import WeakKeyDictionary
 from celery import Celery, bootsteps, signals
 
 from celery_dlock import internals, promises
-from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
+from celery_dlock.errors import AccessDenied, StoreUnavailable
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.interrupt import accept_signals
 from celery_dlock.runtime import runtime_of
-from celery_dlock.task import LockedTask
+from celery_dlock.task import LockedTask, check_tasks
 from celery_dlock.worker.gate import Gate
 from celery_dlock.worker.supervisor import Supervisor
 
 _gates: WeakKeyDictionary[Celery, Gate] = WeakKeyDictionary()
-
-
-def check_tasks(app: Celery) -> None:
-    for task in app.tasks.values():
-        if isinstance(task, LockedTask):
-            limit, keeper = task.lock_options.limit, runtime_of(app).keeper
-            try:
-                keeper.check_limit(limit)
-            except ConfigurationError as error:
-                raise ConfigurationError(f"Task {task.name}: lock_limit: {error}") from None
 
 
 class Locks(bootsteps.StartStopStep):  # type: ignore[misc]

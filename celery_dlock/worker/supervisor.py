@@ -1,6 +1,5 @@
 """In a prefork worker's main process: looks after the holds of its children."""
 
-import json
 import os
 import signal
 import threading
@@ -9,35 +8,14 @@ from pathlib import Path
 from time import monotonic
 
 from celery import Celery
-from celery.app import app_or_default
 
 from celery_dlock import runtime
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.hold import Hold, Witness
-from celery_dlock.locking.interrupt import accept_signals
-from celery_dlock.locking.keeper import KILL_AFTER, TICK, Keeper
-from celery_dlock.settings import read_settings
-from celery_dlock.stores.relay import Relay, RelayedStore
-from celery_dlock.worker.ledger import SUFFIX, Entry, LedgerReader, LedgerWriter
-
-# The environment reaches children whether they are forked or spawned.
-VARIABLE = "CELERY_DLOCK_SUPERVISOR"
-RELAY = "store"
-
-
-def join_as_child() -> None:
-    pid, path, address = json.loads(os.environ.get(VARIABLE, "[0, null, null]"))
-    if pid == os.getppid():
-        app, folder = app_or_default(), Path(path)
-        settings = read_settings(app)
-        if address:
-            keeper = Keeper(
-                RelayedStore(folder / RELAY, address, settings.lease), LedgerWriter(folder)
-            )
-        else:
-            keeper = Keeper(settings.open_store(), LedgerWriter(folder))
-        runtime.install(app, runtime.Runtime(settings, keeper))
-        accept_signals()
+from celery_dlock.locking.keeper import KILL_AFTER, LOOK_EVERY
+from celery_dlock.pool import child
+from celery_dlock.pool.ledger import SUFFIX, Entry, LedgerReader
+from celery_dlock.stores.relay import Relay
 
 
 class Supervisor:
@@ -50,9 +28,8 @@ class Supervisor:
         self._kill_at: dict[str, float] = {}
         self._closed = threading.Event()
         store = self._keeper.store
-        self._relay = Relay(folder / RELAY, lambda: store) if store.tied_to_process else None
-        address = store.address if self._relay else None
-        os.environ[VARIABLE] = json.dumps([os.getpid(), str(folder), address])
+        self._relay = Relay(folder / child.RELAY, lambda: store) if store.tied_to_process else None
+        child.invite(folder, store.address if self._relay else None)
         self._thread = threading.Thread(target=self._watch, name="dlock-supervisor", daemon=True)
         self._thread.start()
 
@@ -65,12 +42,12 @@ class Supervisor:
             for ledger in self._ledgers.values():
                 if ledger.entries():
                     _kill(ledger)
-        os.environ.pop(VARIABLE, None)
+        os.environ.pop(child.VARIABLE, None)
         if self._relay:
             self._relay.close()
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(self._keeper.store.lease * TICK, 0.1)):
+        while not self._closed.wait(min(self._keeper.store.lease * LOOK_EVERY, 0.1)):
             try:
                 self._inspect()
             except Exception:

@@ -175,13 +175,12 @@ class StoreSuite:
         found = {key: len(view.claims) for key, view in store.survey()}
         assert found == {"k": 600, "a": 1, "b": 1, "c": 1}
 
-    def test_what_is_posted_takes_effect_and_is_confirmed(self, store):
+    def test_a_posted_release_takes_effect_and_is_confirmed(self, store):
         confirmed = []
         for number in range(3):
-            owner, _ = take(store, claims=[Claim("c", "v", 30)])
-            store.post_write("k", [Claim("c")])
+            owner, _ = take(store)
             store.post_release("k", owner, lambda number=number: confirmed.append(number))
-            until(lambda: not any(store.read("k", ["c"])))
+            until(lambda: not store.read("k").holders)
         assert confirmed == [0, 1, 2]
 
     def test_racing_clients_hold_one_at_a_time(self, connect):

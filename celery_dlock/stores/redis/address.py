@@ -15,6 +15,7 @@ from celery_dlock.errors import ConfigurationError
 _OURS: dict[str, Any] = {"protocol": 2, "decode_responses": True, "encoding_errors": "replace"}
 # We pool and retry by ourselves: a client's own retries would overrun the lease.
 _IGNORED = ("max_connections", "retry", "retry_on_timeout", "retry_on_error", "timeout")
+_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 def connection_arguments(url: str, options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
@@ -46,7 +47,14 @@ def connection_arguments(url: str, options: Mapping[str, Any], timeout: float) -
 def completed(given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     arguments = {name: value for name, value in given.items() if name not in _IGNORED} | _OURS
     for name in ("socket_timeout", "socket_connect_timeout"):
-        arguments[name] = min(float(arguments.get(name) or timeout), timeout)
+        try:
+            arguments[name] = min(float(arguments.get(name) or timeout), timeout)
+        except (TypeError, ValueError):
+            raise ConfigurationError(f"{name} must be a number of seconds.") from None
+    for name in _TLS_FILES:
+        # As from an unset variable of the environment, which must not turn TLS on.
+        if not arguments.get(name):
+            arguments.pop(name, None)
     if provider := arguments.get("credential_provider"):
         # As in kombu, a provider takes the place of any user and password in the URL.
         arguments.pop("username", None)
@@ -59,8 +67,8 @@ def completed(given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
     if issubclass(kind, connection.SSLConnection):
         mode = arguments["ssl_cert_reqs"] = _verify_mode(arguments.get("ssl_cert_reqs", "required"))
         arguments.setdefault("ssl_check_hostname", mode != ssl.CERT_NONE)
-        for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"):
-            if arguments.get(name) and not os.access(arguments[name], os.R_OK):
+        for name in _TLS_FILES:
+            if name in arguments and not os.access(arguments[name], os.R_OK):
                 raise ConfigurationError(f"{name}: cannot read {arguments[name]}.")
     return arguments
 

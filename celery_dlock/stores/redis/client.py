@@ -60,8 +60,8 @@ class Client:
         space: Space,
         keys: Sequence[str],
         args: Sequence[Argument],
-        then: Callable[[], object] = lambda: None,
-        patience: float = 0,
+        then: Callable[[], object],
+        patience: float,
     ) -> None:
         self.on(space, Server.post, name, (space.index, *keys), args, then, patience=patience)
 

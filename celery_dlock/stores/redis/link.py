@@ -4,7 +4,7 @@ connections do not.
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from hiredis import pack_command
@@ -19,8 +19,8 @@ def _load(name: str) -> tuple[str, str]:
 
 
 # Read now: an import that a keeper's thread is in when the process forks stays locked in the child.
-_LUA = files(__package__) / "lua"
-_SCRIPTS = {name: _load(name) for name in (file.name[:-4] for file in _LUA.iterdir())}
+_LUA = Path(__file__).with_name("lua")
+_SCRIPTS = {file.stem: _load(file.stem) for file in _LUA.glob("*.lua") if file.stem != "prelude"}
 
 
 class Link:
@@ -72,8 +72,10 @@ class Link:
             self.close()
             raise
 
-    def _send(self, command: Any) -> None:
-        self.connection.send_packed_command([pack_command(command)], check_health=False)
+    def _send(self, command: Sequence[Argument]) -> None:
+        # As text: hiredis crashes if a signal's handler raises while it formats a number.
+        words: Any = tuple(map(str, command))
+        self.connection.send_packed_command([pack_command(words)], check_health=False)
 
     def _read_posted(self) -> None:
         then = self._unread.pop(0)

@@ -9,7 +9,7 @@ from typing import Any
 import redis
 
 from celery_dlock.errors import ConfigurationError
-from celery_dlock.stores.pool import Pool
+from celery_dlock.stores.idle import Idle
 from celery_dlock.stores.redis.link import Argument, Link
 
 REPLICA_CENSUS_INTERVAL = 1.0
@@ -31,26 +31,26 @@ class Server:
         self._timeout = float(arguments["socket_timeout"])
         self._patience = patience or self._timeout
         # A failed link is kept too: a new one for each failure piles up as cyclic garbage.
-        self._pool = Pool(partial(Link, self.arguments))
+        self._idle = Idle(partial(Link, self.arguments))
         self._replicas = 0
         self._replicas_seen = self._next_census = 0.0
         try:
-            Link(arguments)
+            self._idle.keep(self._idle.take())
         except (TypeError, redis.DataError) as error:
             raise ConfigurationError(f"Redis does not take these dlock_options: {error}") from None
 
     def command(self, *command: Argument) -> Any:
-        link = self._pool.take()
+        link = self._idle.take()
         try:
             return link.exchange(*command)
         finally:
-            self._pool.keep(link)
+            self._idle.keep(link)
 
     def script(
         self, name: str, keys: Sequence[str], args: Sequence[Argument], replicated: bool = False
     ) -> Any:
         """With `replicated`, a reply counts only once the replicas have what the script wrote."""
-        link = self._pool.take()
+        link = self._idle.take()
         try:
             if (replicated or self._vet) and monotonic() >= self._next_census:
                 self._count_replicas(link)
@@ -59,25 +59,25 @@ class Server:
                 self._await_replicas(link)
             return reply
         finally:
-            self._pool.keep(link)
+            self._idle.keep(link)
 
     def post(
         self, name: str, keys: Sequence[str], args: Sequence[Argument], then: Callable[[], object]
     ) -> None:
-        link = self._pool.take()
+        link = self._idle.take()
         try:
             link.post(name, keys, args, then)
         finally:
-            self._pool.keep(link)
+            self._idle.keep(link)
 
     def subscribe(self, channel: str) -> Any:
         """A connection that listens on the channel, and is the caller's from now on."""
-        link = self._pool.take()
+        link = self._idle.take()
         try:
             link.exchange("SUBSCRIBE", channel)
         except BaseException:
             link.close()
-            self._pool.keep(link)
+            self._idle.keep(link)
             raise
         return link.connection
 
@@ -105,6 +105,6 @@ class Server:
 
     def disconnect(self) -> None:
         self._next_census = 0
-        for link in self._pool.take_all():
+        for link in self._idle.take_all():
             link.close()
-            self._pool.keep(link)
+            self._idle.keep(link)

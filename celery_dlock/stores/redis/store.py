@@ -114,10 +114,6 @@ class RedisStore(Store):
         for space, (keys, args) in self._writes(claims).items():
             self._script("write", space, keys, args, replicated=True)
 
-    def post_write(self, key: str, claims: Sequence[Claim]) -> None:
-        for space, (keys, args) in self._writes({key: claims}).items():
-            self._client.post("write", space, keys, args)
-
     def _writes(
         self, claims: Mapping[str, Sequence[Claim]]
     ) -> dict[Space, tuple[list[str], list[Argument]]]:

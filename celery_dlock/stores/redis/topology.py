@@ -51,7 +51,7 @@ class _Discovered:
         self._guides = [self._guide(guide) for guide in guides]
         self._servers: dict[tuple[str, int], Server] = {}
         self.address = ",".join(map(describe, guides))
-        Server(arguments)
+        Server(arguments)  # Refuses wrong options now, and not at the first discovery.
 
     def _guide(self, arguments: Mapping[str, Any]) -> Server:
         return Server(completed(arguments, min(self._timeout / 4, DISCOVERY_TIMEOUT)))

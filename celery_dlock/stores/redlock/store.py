@@ -22,7 +22,6 @@ FRONT_RANK = "0"
 
 class RedlockStore(Store):
     has_threads = True
-    counts_holders = False
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
         urls = [part.strip() for part in url[len("redlock+") :].split(";") if part.strip()]
@@ -42,7 +41,15 @@ class RedlockStore(Store):
         self._inboxes: Inboxes[str] = Inboxes()
         self._listening: set[str] = set()
 
+    def check_limit(self, limit: int) -> None:
+        if limit > 1:
+            raise ConfigurationError(
+                "Redlock admits one holder only, because majorities cannot count higher. "
+                "For a limit above 1, use one Redis, Sentinel, Cluster or ZooKeeper."
+            )
+
     def acquire(self, bid: Bid) -> int | View:
+        self.check_limit(bid.limit)
         give_up = monotonic() + self.lease / 2
         for attempt in range(SPLIT_VOTE_TRIES):
             answer: int | View | None = None

@@ -6,31 +6,20 @@ A node holds "<lifetime in ms> <value>", and its lifetime runs from its mtime.
 import math
 import zlib
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
-from urllib.parse import quote, unquote
 
 from kazoo import exceptions
 
 from celery_dlock.stores.base import Claim
+from celery_dlock.stores.zookeeper.paths import leaf, node_name, parent, text_of
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 
 BUCKETS = 256
 
 
-def node_name(text: str) -> str:
-    """Any text as one segment of a path."""
-    escaped = quote(text, safe=":@=,")
-    return escaped if escaped.strip(".") else "%" + escaped
-
-
-def text_of(name: str) -> str:
-    return unquote(name) if name.strip("%.") else name[1:]
-
-
 def whose(path: str) -> tuple[str, str]:
     """The name and the key of the claim at a path."""
-    name, _, key = text_of(path.rpartition("/")[2]).partition(":")
+    name, _, key = text_of(leaf(path)).partition(":")
     return name, key
 
 
@@ -42,15 +31,12 @@ class Claims:
     def __init__(self, session: Session, root: str) -> None:
         self._session = session
         self.folder = f"{root}/claims"
-        self.written = 0
-        self._clock_offset = 0.0
+        self._written = 0
 
-    def set_clock(self, stat: Any) -> None:
-        """Learn the server's time from a node that we have just written."""
-        self._clock_offset = stat.mtime / 1000 - monotonic()
-
-    def now(self) -> float:
-        return monotonic() + self._clock_offset
+    def count_written(self) -> int:
+        """Since this was last asked."""
+        written, self._written = self._written, 0
+        return written
 
     def _path(self, key: str, name: str) -> str:
         node = node_name(f"{name}:{key}")
@@ -67,7 +53,7 @@ class Claims:
         if node is None:
             return None
         lifetime, _, value = node[0].decode().partition(" ")
-        left = (node[1].mtime + int(lifetime)) / 1000 - self.now()
+        left = (node[1].mtime + int(lifetime)) / 1000 - self._session.now()
         return Claim(name, value, left) if left > 0 else None
 
     def create(self, key: str, claims: Sequence[Claim], hold: str) -> bool:
@@ -76,14 +62,14 @@ class Claims:
         transaction = client.transaction()
         for claim in claims:
             path = self._path(key, claim.name)
-            client.create_async(path.rpartition("/")[0])
+            client.create_async(parent(path))
             transaction.create(path, _data(claim))
         transaction.delete(hold)
         try:
             self._session.results(transaction.commit_async())
         except (exceptions.NodeExistsError, exceptions.NoNodeError):
             return False
-        self.written += len(claims)
+        self._written += len(claims)
         return True
 
     def write(self, key: str, claims: Sequence[Claim], provided: str = "", hold: str = "") -> None:
@@ -94,7 +80,7 @@ class Claims:
         if provided or not all(claim.ttl for claim in claims):
             session.client.sync_async(self.folder)
         requests = self.request(key, [*filter(None, [provided]), *latest])
-        buckets = {self._path(key, c.name).rpartition("/")[0] for c in latest.values() if c.ttl}
+        buckets = {parent(self._path(key, c.name)) for c in latest.values() if c.ttl}
         stats = {bucket: session.client.exists_async(bucket) for bucket in buckets}
         held = session.client.exists_async(hold) if hold else None
         nodes = {name: session.find(request) for name, request in requests.items()}
@@ -125,7 +111,7 @@ class Claims:
         except exceptions.NoNodeError:
             session.ensure(self.folder)
             raise Conflict from None
-        self.written += len(latest)
+        self._written += len(latest)
 
     def inspect(self, paths: Sequence[str]) -> list[tuple[str, Claim]]:
         """The live claims among these nodes, with their keys. Lapsed ones are removed."""

@@ -23,6 +23,9 @@ def create_client(url: str, options: Mapping[str, Any], lease: float) -> tuple[A
     # Not urlsplit, which takes one IPv6 address at most and quotes a password in its errors.
     location, slash, path = url.partition("://")[2].partition("/")
     credentials, _, hosts = location.rpartition("@")
+    if "?" in hosts + path:
+        # It would pass for a part of the chroot, and keep apps apart that must exclude each other.
+        raise ConfigurationError("A ZooKeeper URL takes no query: use dlock_options.")
     try:
         if "@" in path:
             raise ValueError  # A / in the password: its start would pass for a port.

@@ -10,6 +10,7 @@ from kazoo import exceptions
 
 from celery_dlock.stores.base import Bid, View
 from celery_dlock.stores.zookeeper.nodes import Node, OwnNodes
+from celery_dlock.stores.zookeeper.paths import parent
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 from celery_dlock.stores.zookeeper.tree import HOLD, WAIT, Tree, admits_among, named
 
@@ -85,7 +86,7 @@ class Holds:
         except exceptions.NoNodeError:
             self._session.ensure(self._tree.locks)
             raise Conflict from None
-        self._claims.set_clock(stat)
+        self._session.set_clock(stat)
         return int(stat.czxid)
 
     def _verify(self, bid: Bid, path: str, creation: Any) -> int:
@@ -109,7 +110,7 @@ class Holds:
 
     def _back_out(self, path: str) -> NoReturn:
         self._session.find(self._client.delete_async(path))
-        self._session.remove_if_empty(path.rpartition("/")[0])
+        self._session.try_to_remove(parent(path))
         raise Conflict
 
     def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:

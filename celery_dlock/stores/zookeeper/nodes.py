@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from kazoo import exceptions
 
 from celery_dlock.stores.base import Claim, Place
+from celery_dlock.stores.zookeeper.paths import parent
 from celery_dlock.stores.zookeeper.session import Session
 from celery_dlock.stores.zookeeper.tree import Tree
 
@@ -45,7 +46,7 @@ class OwnNodes:
                 self._changed.notify_all()
 
     def remove(self, path: str, key: str = "", claims: Sequence[Claim] = ()) -> None:
-        folder, node = path.rpartition("/")[0], self.nodes.get(path)
+        folder, node = parent(path), self.nodes.get(path)
         if claims:
             if not (all(claim.ttl for claim in claims) and self._claims.create(key, claims, path)):
                 self._claims.write(key, claims, hold=path)

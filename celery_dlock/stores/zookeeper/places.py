@@ -12,6 +12,7 @@ from kazoo import exceptions
 from celery_dlock.stores.base import Place
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.nodes import Node, OwnNodes
+from celery_dlock.stores.zookeeper.paths import leaf
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 from celery_dlock.stores.zookeeper.tree import HOLD, WAIT, Tree, admits_among, named
 
@@ -50,7 +51,7 @@ class Places:
 
     def _wake(self, inbox: str, path: str, event: Any) -> None:
         # Only the first in line watches holds, so the end of one is its turn.
-        is_turn = event.type == "DELETED" and event.path.rpartition("/")[2].startswith(HOLD)
+        is_turn = event.type == "DELETED" and leaf(event.path).startswith(HOLD)
         self._wakings.put(inbox, (path, is_turn))
 
     def watch(self, path: str) -> bool | None:

@@ -15,6 +15,7 @@ from kazoo.protocol.states import KazooState, KeeperState
 
 from celery_dlock.errors import AccessDenied, StoreUnavailable
 from celery_dlock.stores.zookeeper.client import create_client
+from celery_dlock.stores.zookeeper.paths import parent
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class Session:
         self._bad_certificate: Exception | None = None
         self._deadline = threading.local()
         self._has_alternatives = "," in hosts
-        self._heard_at = 0.0
+        self._heard_at = self._clock_offset = 0.0
         self.client.add_listener(self._on_state)
         self._observe_handshake()
 
@@ -111,6 +112,13 @@ class Session:
             "its maxClientCnxns."
         )
 
+    def set_clock(self, stat: Any) -> None:
+        """Learn the server's time from a node that we have just written."""
+        self._clock_offset = stat.mtime / 1000 - monotonic()
+
+    def now(self) -> float:
+        return monotonic() + self._clock_offset
+
     def _denied(self, reason: object) -> AccessDenied:
         return AccessDenied(f"ZooKeeper at {self.address}: {reason}. Check the credentials.")
 
@@ -148,7 +156,7 @@ class Session:
                 raise result
         return results
 
-    def remove_if_empty(self, path: str) -> None:
+    def try_to_remove(self, path: str) -> None:
         try:
             self.find(self.client.delete_async(path))
         except exceptions.NotEmptyError:
@@ -157,7 +165,7 @@ class Session:
     def ensure(self, path: str) -> None:
         """Create a path. Folders above it may belong to others, so only what is missing."""
         if path and not self.wait(self.client.exists_async(path)):
-            self.ensure(path.rpartition("/")[0])
+            self.ensure(parent(path))
             try:
                 self.wait(self.client.create_async(path))
             except exceptions.NodeExistsError:

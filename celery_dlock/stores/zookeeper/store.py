@@ -8,6 +8,7 @@ from celery_dlock.stores.base import Bid, Claim, Place, Store, View
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.holds import Holds
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
+from celery_dlock.stores.zookeeper.paths import parent
 from celery_dlock.stores.zookeeper.places import Places, Wakings
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 from celery_dlock.stores.zookeeper.tree import WAIT, Tree
@@ -54,7 +55,7 @@ class ZooKeeperStore(Store):
         if not (stat := self._session.find(self._client.set_async(self._tree.locks, b""))):
             self._session.ensure(self._tree.locks)
             raise Conflict
-        self._claims.set_clock(stat)
+        self._session.set_clock(stat)
         return int(stat.mzxid)
 
     def stand(self, place: Place) -> float:
@@ -91,13 +92,11 @@ class ZooKeeperStore(Store):
             if monotonic() - node.renewed > self.lease:
                 self._change(self._own.remove, path)
         # Enough reads to keep up with the writes, however many claims are alive.
-        budget, self._claims.written = SWEEP_NODES + 2 * self._claims.written, 0
+        budget = SWEEP_NODES + 2 * self._claims.count_written()
         for nodes in self._sweeping:
             if (budget := budget - nodes) <= 0:
                 return
-        self._sweeping = self._tree.tidy(
-            {path.rpartition("/")[0] for path in list(self._own.nodes)}
-        )
+        self._sweeping = self._tree.tidy({parent(path) for path in list(self._own.nodes)})
 
     def weaknesses(self) -> list[str]:
         self.ticket()

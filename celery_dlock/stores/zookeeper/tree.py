@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from celery_dlock.stores.base import Claim, Holder, View, admits
-from celery_dlock.stores.zookeeper.claims import Claims, node_name, text_of, whose
+from celery_dlock.stores.zookeeper.claims import Claims, whose
+from celery_dlock.stores.zookeeper.paths import leaf, node_name, text_of
 from celery_dlock.stores.zookeeper.session import Session
 
 HOLD, WAIT = "hold-", "wait-"
@@ -55,7 +56,7 @@ class Tree:
                 continue
             label, stat = node[0].decode(), node[1]
             if name.startswith(HOLD):
-                age = max(self.claims.now() - stat.ctime / 1000, 0)
+                age = max(self._session.now() - stat.ctime / 1000, 0)
                 view.holders.append(Holder(name.removeprefix(HOLD), label, stat.czxid, age, None))
             else:
                 view.line.append(label)
@@ -71,7 +72,7 @@ class Tree:
                     claims[key][claim.name] = claim
         for folders in _batches([self.folder(only)] if only else run(self._below, self.locks)):
             for folder, view in run(self._views, folders):
-                key = text_of(folder.rpartition("/")[2])
+                key = text_of(leaf(folder))
                 if any(view := view._replace(claims=claims.pop(key, {}))):
                     yield key, view
         yield from ((key, View([], [], found)) for key, found in claims.items())
@@ -96,7 +97,7 @@ class Tree:
         # Asked first, because a write that fails costs as much as one that succeeds.
         for folder, request in [(f, self._client.exists_async(f)) for f in folders]:
             if (stat := self._session.wait(request)) and not stat.numChildren:
-                self._session.remove_if_empty(folder)
+                self._session.try_to_remove(folder)
 
     def _below(self, path: str) -> list[str]:
         names = self._session.find(self._client.get_children_async(path))

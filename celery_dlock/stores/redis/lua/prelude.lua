@@ -53,14 +53,13 @@ local function settle(hash)
   return state
 end
 
--- Clears away what dead processes left on a few keys. True if there may be more.
+-- Clears away what dead processes left on a few keys.
 local function sweep(most)
   local due = redis.call('ZRANGEBYSCORE', index, '-inf', now, 'LIMIT', 0, most)
   for _, hash in ipairs(due) do
     local state = settle(hash)
     if state.soonest then redis.call('ZADD', index, state.soonest, hash) end
   end
-  return #due == most
 end
 
 -- Writes the claims from KEYS[key] on, whose lifetimes and values are paired from ARGV[arg] on.

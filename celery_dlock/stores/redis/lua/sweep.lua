@@ -1,2 +1,2 @@
 -- KEYS: index.  ARGV: how many keys at most
-return sweep(tonumber(ARGV[1]))
+sweep(tonumber(ARGV[1]))

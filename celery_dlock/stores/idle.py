@@ -17,7 +17,7 @@ class Closable(Protocol):
 T = TypeVar("T", bound=Closable)
 
 
-class Pool(Generic[T]):
+class Idle(Generic[T]):
     """Hands out the connection that was used last, and never makes a caller wait for one."""
 
     def __init__(self, create: Callable[[], T]) -> None:

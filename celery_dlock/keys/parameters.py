@@ -14,7 +14,7 @@ SURPLUS = "*"
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-class Signature:
+class Parameters:
     """Binds several times faster than `inspect.Signature`, and leaves wrong calls to the task."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

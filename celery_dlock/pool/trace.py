@@ -7,14 +7,13 @@ from celery import Task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 
 from celery_dlock import internals
-from celery_dlock.attempt import Attempt
+from celery_dlock.attempt import Attempt, under
 from celery_dlock.delivery import Delivery
 from celery_dlock.errors import StoreUnavailable, TaskSkipped
-from celery_dlock.local import under
 from celery_dlock.locking.events import logger
 from celery_dlock.policy import Action, Verdict
-from celery_dlock.worker.loop import report_start
-from celery_dlock.worker.skip import store_skip, stores_errors
+from celery_dlock.pool.skip import store_skip, stores_errors
+from celery_dlock.pool.starts import report_start
 
 ORDERS = "dlock_orders"
 
@@ -23,6 +22,7 @@ class Orders(NamedTuple):
     """What the main process knows of a call. It travels to the pool as a plain list."""
 
     launch: int = 0
+    """0 if a custom `Strategy` has bypassed the gate, so that the call must wait in its slot."""
     pipe: str = ""
     key: str = ""
     rank: str = ""
@@ -73,7 +73,7 @@ def _take(
         attempt.error = StoreUnavailable(str(error))
         return None
     except TaskSkipped as skipped:
-        store_skip(attempt.task, attempt.call.id, request, skipped)
+        store_skip(attempt.task, attempt.delivery.id, request, skipped)
         return Verdict(Action.SKIP, attempt.key)
     except Exception as error:
         attempt.error = error
@@ -83,7 +83,9 @@ def _take(
         return None
     if verdict.action is Action.DROP:
         logger.info(
-            "%s[%s] dropped: it is a copy of a finished run.", attempt.task.name, attempt.call.id
+            "%s[%s] dropped: it is a copy of a finished run.",
+            attempt.task.name,
+            attempt.delivery.id,
         )
         return verdict
     if orders.is_out_of_time and verdict.action is not Action.FOLLOW:
@@ -92,24 +94,24 @@ def _take(
     if orders.is_first_try:
         attempt.contended(verdict)
     if verdict.action is Action.SKIP:
-        store_skip(attempt.task, attempt.call.id, request, attempt.skipped(verdict))
+        store_skip(attempt.task, attempt.delivery.id, request, attempt.skipped(verdict))
     return verdict
 
 
 def _note_circumstances(attempt: Attempt, orders: Orders, request: dict[str, Any]) -> None:
-    task, call, get = attempt.task, attempt.call, request.get
-    call.has_tried = not orders.is_first_try
+    task, delivery, get = attempt.task, attempt.delivery, request.get
+    delivery.has_tried = not orders.is_first_try
     in_pool_queue = monotonic() - orders.launched if orders.launch else 0
     attempt.may_have_copies = bool(
         task.acks_late
         or task.rate_limit
-        or call.redelivered
+        or delivery.redelivered
         or get("eta")
-        or call.has_tried
+        or delivery.has_tried
         or in_pool_queue > attempt.settings.visibility_timeout / 2
     )
     in_canvas = get("chain") or get("chord") or get("callbacks") or get("errbacks")
-    attempt.is_remote = bool(in_canvas) or stores_errors(task, request)
+    attempt.shows_result = bool(in_canvas) or stores_errors(task, request)
 
 
 def _was_requeued(outcome: Any) -> bool:

@@ -18,26 +18,26 @@ def stores_errors(task: Task, request: dict[str, Any]) -> bool:
 
 
 def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskSkipped) -> None:
-    backend, store = task.backend, stores_errors(task, request)
+    backend = task.backend
     try:
-        store = store and not _has_run(backend, task_id)
+        if stores_errors(task, request):
+            _store(backend, task_id, Context(request), skipped)
         # Unlike `mark_as_revoked`, this also tells a chord at the end of the chain.
-        options = {"store_result": store, "call_errbacks": False, "state": states.REVOKED}
+        options = {"store_result": False, "call_errbacks": False, "state": states.REVOKED}
         backend.mark_as_failure(task_id, skipped, request=Context(request), **options)
-        # Celery does not go into groups, and stores nothing if this task ignores its result.
+        # Celery would write over results of later links, and leave out those in groups.
         for link in request.get("chain") or ():
             for later in _calls_in(link):
-                context = Context(later, id=later["task_id"])
-                if not _has_run(backend, context.id):
-                    backend.store_result(context.id, skipped, states.REVOKED, request=context)
+                _store(backend, later["task_id"], Context(later, id=later["task_id"]), skipped)
     except Exception:
         logger.exception("The result backend did not take the skip of %s.", task_id)
 
 
-def _has_run(backend: Any, task_id: str) -> bool:
+def _store(backend: Any, task_id: str, request: Context, skipped: TaskSkipped) -> None:
     """An id may be sent again, and a skip must not replace its result."""
     is_readable = internals.stores_results(backend) and internals.shares_results(backend)
-    return is_readable and backend.get_state(task_id) in states.READY_STATES
+    if not is_readable or backend.get_state(task_id) not in states.READY_STATES:
+        backend.store_result(task_id, skipped, states.REVOKED, request=request)
 
 
 def _calls_in(canvas: Any, is_nested: bool = False) -> Iterator[dict[str, Any]]:
