@@ -56,22 +56,6 @@ class Claims:
         left = (node[1].mtime + int(lifetime)) / 1000 - self._session.now()
         return Claim(name, value, left) if left > 0 else None
 
-    def create(self, key: str, claims: Sequence[Claim], hold: str) -> bool:
-        """A release's usual case, without reading first: the claims are new, the hold exists."""
-        client = self._session.client
-        transaction = client.transaction()
-        for claim in claims:
-            path = self._path(key, claim.name)
-            client.create_async(parent(path))
-            transaction.create(path, _data(claim))
-        transaction.delete(hold)
-        try:
-            self._session.results(transaction.commit_async())
-        except (exceptions.NodeExistsError, exceptions.NoNodeError):
-            return False
-        self._written += len(claims)
-        return True
-
     def write(self, key: str, claims: Sequence[Claim], provided: str = "", hold: str = "") -> None:
         """The node at `hold` is removed in the same transaction."""
         session = self._session

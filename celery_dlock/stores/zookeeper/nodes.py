@@ -48,8 +48,7 @@ class OwnNodes:
     def remove(self, path: str, key: str = "", claims: Sequence[Claim] = ()) -> None:
         folder, node = parent(path), self.nodes.get(path)
         if claims:
-            if not (all(claim.ttl for claim in claims) and self._claims.create(key, claims, path)):
-                self._claims.write(key, claims, hold=path)
+            self._claims.write(key, claims, hold=path)
             self._tree.remove_empty([folder])
         elif not (node and node.alone and self._remove_with_folder(path, folder)):
             removal = self._client.delete_async(path)
