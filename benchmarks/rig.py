@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -68,7 +69,7 @@ class Rig:
         samples: dict[str, list[Any]] = {name: [] for name in contenders}
         with ExitStack() as stack:
             spawn = multiprocessing.get_context("spawn")
-            pools = {n: stack.enter_context(spawn.Pool(1, os.chdir, [self.folder])) for n in setups}
+            pools = {n: stack.enter_context(spawn.Pool(1, _enter, [self.folder])) for n in setups}
             for setup in setups.values() if slots else ():
                 stack.enter_context(self.worker(setup, slots))
             for number in range((rounds or self.rounds) + 1):
@@ -90,6 +91,12 @@ class Rig:
         with Process(setup.queue, command, self.folder, env) as process:
             until(lambda: "[queues]" in process.logs(), what="the worker's banner")
             yield process
+
+
+def _enter(folder: Path) -> None:
+    """A contender's process is killed, so what it leaves must be in the rig's folder."""
+    os.chdir(folder)
+    tempfile.tempdir = str(folder)
 
 
 def _median(samples: list[Any]) -> Any:

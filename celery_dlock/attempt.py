@@ -40,9 +40,9 @@ class Attempt:
     """Celery is about to call `run`, so that call is no new one that the task makes."""
     may_have_copies = False
     """The broker may deliver the message again, so finishing leaves a record."""
-    _has_ended = _was_cut_short = False
     shows_result = False
     """Others can see the result while the key is still held."""
+    _has_ended = _was_cut_short = False
 
     def __init__(self, task: Task, delivery: Delivery) -> None:
         self.task, self.delivery = task, delivery
@@ -67,9 +67,7 @@ class Attempt:
                 return None
             if look_only and not answer.claims and len(answer.holders) < options.limit:
                 return Verdict(Action.FOLLOW, self.key)
-            passed = [
-                name for name, claim in answer.claims.items() if policy.passes(delivery, claim)
-            ]
+            passed = [c.name for c in answer.claims.values() if policy.passes(delivery, c)]
             if not passed:
                 return policy.judge(options, delivery, self.key, answer, has_waited=bool(rank))
             barriers = [name for name in barriers if name not in passed]

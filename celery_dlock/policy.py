@@ -54,9 +54,8 @@ def barriers(options: Options, delivery: Delivery, acks_late: bool) -> list[str]
         if options.retry_claim:
             names.append(options.retry_claim)
         # A run that crashed must not be skipped. Under the other policies it only waits.
-        if options.min_hold and not (
-            delivery.redelivered and acks_late and options.policy == "skip"
-        ):
+        may_have_crashed = delivery.redelivered and acks_late
+        if options.min_hold and not (may_have_crashed and options.policy == "skip"):
             names.append(options.closed_claim)
     return names
 

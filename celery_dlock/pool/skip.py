@@ -25,7 +25,7 @@ def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskS
         # Unlike `mark_as_revoked`, this also tells a chord at the end of the chain.
         options = {"store_result": False, "call_errbacks": False, "state": states.REVOKED}
         backend.mark_as_failure(task_id, skipped, request=Context(request), **options)
-        # Celery would write over results of later links, and leave out those in groups.
+        # Not left to Celery, which writes over later links' results and leaves out groups.
         for link in request.get("chain") or ():
             for later in _calls_in(link):
                 _store(backend, later["task_id"], Context(later, id=later["task_id"]), skipped)
