@@ -341,13 +341,14 @@ def test_local_calls_raise_in_an_outage_and_never_block_for_ever(site, proxy):
 def test_a_thread_that_waits_when_an_outage_begins_does_not_block_for_ever(site, proxy):
     holder = open_store(site.conf["dlock_url"], {}, site.conf["dlock_prefix"], 600)
     site.configure(dlock_url=proxy.url)
-    with closing(holder), ThreadPoolExecutor(1) as thread:
-        take(holder)
-        waiting = thread.submit(Lock("k", app=site.app).acquire, timeout=30)
-        site.wait_for_line(1)
+    with closing(holder), ThreadPoolExecutor(3) as threads:
+        waiting = []
+        for key in "abc":
+            take(holder, key)
+            waiting.append(threads.submit(Lock(key, app=site.app).acquire, timeout=30))
+            site.wait_for_line(1, key)
         proxy.cut()
-        with pytest.raises(StoreUnavailable):
-            waiting.result()
+        assert [type(each.exception()) for each in waiting] == [StoreUnavailable] * 3
 
 
 @on_both_stores

@@ -125,6 +125,7 @@ def test_settings_from_the_environment_under_a_namespace():
         "CELERY_DLOCK_URL": " REDIS://host:1/2 ",
         "CELERY_DLOCK_LEASE": "7",
         "CELERY_DLOCK_PREFIX": None,
+        "DLOCK_MAX_WAITING": None,
         "DLOCK_URL": "the project's own",
         "DLOCK_HOST": "the project's own",
         "DEADLOCK_PREFIX": "the project's own",
@@ -149,6 +150,7 @@ def test_settings_from_the_environment_under_a_namespace():
         ({"dlock_url": "zookeeper://u:hunter2@host:port"}, "host:port"),
         ({"dlock_url": "zookeeper://u:hunter2@host/app?timeout=5"}, "takes no query"),
         ({"broker_url": "redis://host", "dlock_uri": "hunter2"}, "Did you mean dlock_url"),
+        ({"dlock_url": None, "dlock_uri": "hunter2"}, "Did you mean dlock_url"),
         ({"broker_url": "redis://host", "DLOCK_URL": "hunter2"}, "Did you mean dlock_url"),
         ({"dlock_url": "memory://", "dlock_lease_time": 5}, "Did you mean dlock_lease"),
         ({"dlock_url": "redis://host", "dlock_options": {"socket_timeout": "5s"}}, "of seconds"),
@@ -162,8 +164,9 @@ def test_a_wrong_setting_says_what_to_do_and_shows_no_password(conf, message):
     assert "hunter2" not in str(caught.value)
 
 
-def test_a_certificate_that_is_unset_does_not_turn_tls_on(redis_server):
-    settings = settings_of(dlock_url=redis_server.url, dlock_options={"ssl_ca_certs": None})
+@pytest.mark.parametrize("option", ["ssl_ca_certs", "ssl_ca_data"])
+def test_a_certificate_that_is_unset_does_not_turn_tls_on(redis_server, option):
+    settings = settings_of(dlock_url=redis_server.url, dlock_options={option: None})
     with closing(settings.open_store()) as store:
         assert store.ticket()
 

@@ -141,6 +141,19 @@ def test_a_skip_ends_every_canvas(site):
     assert not site.seen("plain")
 
 
+@pytest.mark.parametrize("backend", ["redis", "cache"])
+@pytest.mark.parametrize("members", [1, 2])
+def test_a_skip_fails_the_chord_that_its_chain_ends_in(site, backend, members):
+    # A cache in the worker's memory, which counts a chord's members in another way than Redis.
+    settings = {"result_backend": "cache+memory://"} if backend == "cache" else {}
+    site.worker("solo", **settings)
+    with site.held_elsewhere():
+        site.app.send_task("start_chord", [members], ignore_result=True)
+        failure = site.wait_for("chord_failed")
+    assert "TaskSkipped" in failure.error
+    assert not site.seen("plain")
+
+
 @pytest.mark.parametrize("ignore_result", [False, True])
 @pytest.mark.parametrize("shape", [chain, group])
 def test_a_skip_keeps_the_results_of_later_links_that_have_run_before(site, shape, ignore_result):

@@ -54,8 +54,8 @@ class TestRelay(StoreSuite):
 
             yield connect
 
-    def test_any_error_of_the_store_reaches_the_caller(self, store):
-        with pytest.raises(TypeError):
+    def test_an_unexpected_error_of_the_store_is_named(self, store):
+        with pytest.raises(StoreUnavailable, match="TypeError"):
             store.write("k", [Claim("c", "v", "soon")])
 
 

@@ -54,9 +54,10 @@ class Keeper:
         self._witness.announce(hold)
         try:
             hold.since = monotonic()
+            # A bid can overtake a release of ours, which is then confirmed before we look.
+            posted = self._releases.unanswered.copy()
             answer = self.store.acquire(bid)
-            # A bid can overtake a release of ours that was posted or put off.
-            if not isinstance(answer, int) and self._releases.catch_up(answer.holders):
+            if not isinstance(answer, int) and self._releases.catch_up(answer.holders, posted):
                 answer = self.store.acquire(bid)
             if not isinstance(answer, int):
                 self._witness.forget(hold)

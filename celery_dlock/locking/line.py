@@ -72,7 +72,6 @@ class _Lane:
     called: dict[Waiter, float] = field(default_factory=dict)
     standing: dict[str, _Standing] = field(default_factory=dict)
     alarm: float | None = None
-    failing_since: float | None = None
 
     def stalls_at(self) -> float:
         return min(self.called.values(), default=float("inf")) + PASS_OVER_AFTER
@@ -87,6 +86,7 @@ class Line:
         self._changed = threading.Condition()
         self._dirty: dict[_Lane, None] = {}
         self._alarms: list[tuple[float, int, _Lane]] = []
+        self._failing_since: dict[_Lane, float] = {}
         self._serial = count()
         self._started = self._closed = False
 
@@ -171,23 +171,25 @@ class Line:
 
     def _usher(self) -> None:
         while lane := self._next_lane():
+            started = monotonic()
             try:
                 self._rank(lane)
                 self._update_places(lane)
             except Exception as error:
                 with self._changed:
                     self._touch(lane)
-                self._share_outage(lane)
+                self._failing_since.setdefault(lane, started)
+                self._share_outage()
                 self._pause(error)
             else:
-                lane.failing_since = None
+                self._failing_since.pop(lane, None)
 
-    def _share_outage(self, lane: _Lane) -> None:
+    def _share_outage(self) -> None:
         """A thread must not block for ever. Its own bid will raise, if the outage goes on."""
-        lane.failing_since = lane.failing_since or monotonic()
-        if not lane.needs_slot and monotonic() - lane.failing_since > self._store.lease:
+        if monotonic() - min(self._failing_since.values()) > self._store.lease:
             with self._changed:
-                waiters = [*lane.unranked, *lane.queue]
+                lanes = [lane for lane in self._lanes.values() if not lane.needs_slot]
+                waiters = [waiter for lane in lanes for waiter in (*lane.unranked, *lane.queue)]
             for waiter in waiters:
                 waiter.on_turn()
 

@@ -1,7 +1,7 @@
 """Ends holds in the store, and goes on trying until the store has confirmed it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
@@ -26,9 +26,8 @@ class Releases:
         self._store = store
         self._repeat_soon = repeat_soon
         self._owed: dict[str, _Owed] = {}
-        self._unanswered: dict[Hold, float] = {}
+        self.unanswered: dict[Hold, float] = {}
         """Posted at these times."""
-        self._last_posted: Hold | None = None
         self._last_time = 0.0
 
     def make(self, hold: Hold, claims: Sequence[Claim] = ()) -> None:
@@ -39,17 +38,17 @@ class Releases:
         """A busy process reads the answer with that to its next bid, and saves a wait."""
         before, self._last_time = self._last_time, monotonic()
         # One at a time: of a burst that no bid follows, each would have to be repeated.
-        if self._last_time - before > BUSY_WITHIN or self._unanswered:
+        if self._last_time - before > BUSY_WITHIN or self.unanswered:
             self.make(hold)
             return
         # Should the post be lost, no witness may keep the hold alive.
         hold.deadline = 0
         hold.witness.note(hold)
-        self._unanswered[hold], self._last_posted = self._last_time, hold
+        self.unanswered[hold] = self._last_time
         self._store.post_release(hold.key, hold.owner, partial(self._confirm, hold))
 
     def _confirm(self, hold: Hold) -> None:
-        self._unanswered.pop(hold, None)
+        self.unanswered.pop(hold, None)
         self._owed.pop(hold.owner, None)
         hold.witness.forget(hold)
 
@@ -60,23 +59,19 @@ class Releases:
 
     def chase(self, older_than: float = ANSWER_DUE_AFTER) -> None:
         """No bid has followed these posts, or they were lost."""
-        for hold, sent in self._unanswered.copy().items():
+        for hold, sent in self.unanswered.copy().items():
             if monotonic() - sent >= older_than:
-                self._unanswered.pop(hold, None)
+                self.unanswered.pop(hold, None)
                 self.put_off(hold)
 
-    def catch_up(self, holders: Sequence[Holder]) -> bool:
+    def catch_up(self, holders: Sequence[Holder], posted: Iterable[Hold]) -> bool:
         """Release those of a key's holders that we have given up. True if there were any."""
-        posted, found = self._last_posted, False
-        for holder in holders:
-            if owed := self._owed.get(holder.owner):
-                self.make(owed.hold, owed.claims)
-            elif posted and posted.owner == holder.owner:
-                self.make(posted)
-            else:
-                continue
-            found = True
-        return found
+        owners = {holder.owner for holder in holders}
+        owed = [entry[:2] for owner in owners if (entry := self._owed.get(owner))]
+        behind = owed or [(hold, ()) for hold in posted if hold.owner in owners]
+        for hold, claims in behind:
+            self.make(hold, claims)
+        return bool(behind)
 
     def repeat(self, until: float = math.inf) -> None:
         for owner, owed in self._owed.copy().items():

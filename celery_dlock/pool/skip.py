@@ -18,39 +18,48 @@ def stores_errors(task: Task, request: dict[str, Any]) -> bool:
 
 
 def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskSkipped) -> None:
-    backend = task.backend
+    """Celery's own walk down a chain writes over results, and does not go into groups."""
+    backend, own = task.backend, Context(request, id=task_id)
     try:
         if stores_errors(task, request):
-            _store(backend, task_id, Context(request), skipped)
-        # Unlike `mark_as_revoked`, this also tells a chord at the end of the chain.
-        options = {"store_result": False, "call_errbacks": False, "state": states.REVOKED}
-        backend.mark_as_failure(task_id, skipped, request=Context(request), **options)
-        # Not left to Celery, which writes over later links' results and leaves out groups.
+            _store(backend, own, skipped)
+        ends = [own]
         for link in request.get("chain") or ():
-            for later in _calls_in(link):
-                _store(backend, later["task_id"], Context(later, id=later["task_id"]), skipped)
+            for options, is_end in _calls_in(link):
+                later = Context(options, id=options["task_id"], group=options.get("group_id"))
+                # One that is skipped already has been counted, by another member of its group.
+                if _store(backend, later, skipped) != states.REVOKED and is_end:
+                    ends.append(later)
+        # Last, because a chord that is complete reads the results of all its members.
+        for end in ends:
+            if end.chord:
+                backend.on_chord_part_return(end, states.REVOKED, skipped)
     except Exception:
         logger.exception("The result backend did not take the skip of %s.", task_id)
 
 
-def _store(backend: Any, task_id: str, request: Context, skipped: TaskSkipped) -> None:
-    """An id may be sent again, and a skip must not replace its result."""
+def _store(backend: Any, request: Context, skipped: TaskSkipped) -> str:
+    """Returns the former state. An id may be sent again, and a skip must not replace its result."""
     is_readable = internals.stores_results(backend) and internals.shares_results(backend)
-    if not is_readable or backend.get_state(task_id) not in states.READY_STATES:
-        backend.store_result(task_id, skipped, states.REVOKED, request=request)
+    former: str = backend.get_state(request.id) if is_readable else states.PENDING
+    if former not in states.READY_STATES:
+        backend.store_result(request.id, skipped, states.REVOKED, request=request)
+    return former
 
 
-def _calls_in(canvas: Any, is_nested: bool = False) -> Iterator[dict[str, Any]]:
-    """The options of each call in a signature, or in a list of them."""
+def _calls_in(canvas: Any, is_end: bool = True) -> Iterator[tuple[dict[str, Any], bool]]:
+    """The options of each call in a signature, and whether no other call in it comes after."""
     if not isinstance(canvas, dict):
         for member in canvas or ():
-            yield from _calls_in(member, True)
-    elif canvas.get("subtask_type"):
-        for part in "tasks", "header", "body":
-            yield from _calls_in(canvas["kwargs"].get(part), True)
-        yield from _calls_in(canvas["options"].get("chord"), True)
-    else:
-        if (options := canvas["options"]).get("task_id"):
-            yield options
-        if is_nested:
-            yield from _calls_in(options.get("chord"), True)
+            yield from _calls_in(member, is_end)
+    elif kind := canvas.get("subtask_type"):
+        parts = canvas["kwargs"]
+        yield from _calls_in(parts.get("header"), False)
+        yield from _calls_in(parts.get("body"), is_end)
+        steps = parts.get("tasks") or ()
+        if kind == "chain":
+            yield from _calls_in(steps[:-1], False)
+            steps = steps[-1:]
+        yield from _calls_in(steps, is_end)
+    elif (options := canvas["options"]).get("task_id"):
+        yield options, is_end

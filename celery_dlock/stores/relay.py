@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from celery_dlock import native
-from celery_dlock.errors import StoreUnavailable
+from celery_dlock.errors import LockError, StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Place, Store, View
 from celery_dlock.stores.idle import Idle
 
@@ -61,8 +61,11 @@ class Relay:
                 try:
                     result = getattr(store, method)(*args)
                     result = list(result) if method == "survey" else result
-                except Exception as error:
+                except LockError as error:
                     result = error
+                except Exception as error:
+                    # Calls are put off for it, and not failed. Its message may quote a secret.
+                    result = StoreUnavailable(f"{store.address} failed: {type(error).__name__}.")
                 _send(connection, (result, store.lease))
 
     def close(self) -> None:
@@ -103,7 +106,7 @@ class RelayedStore(Store):
             message = f"The process that speaks to {self.address} for this one is silent."
             raise StoreUnavailable(message) from error
         self._idle.keep(connection)
-        if isinstance(result, Exception):
+        if isinstance(result, LockError):
             raise result
         return result
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import billiard
 import pydantic
-from celery import Celery, Task
+from celery import Celery, Task, chord, group
 from celery.exceptions import Reject
 from celery.schedules import BaseSchedule
 from celery.signals import after_task_publish, beat_init
@@ -245,6 +245,15 @@ def create_app(folder, conf):
     def under_lock(key):
         with Lock(key, app=app):
             return work(key)
+
+    @task("start_chord")
+    def start_chord(members):
+        after = group(plain.si() for _ in range(members)) if members > 1 else plain.si()
+        chord([work.si("k") | after], plain.si().on_error(chord_failed.s())).delay()
+
+    @task("chord_failed")
+    def chord_failed(request, exc, traceback):
+        observer.note("chord_failed", error=repr(exc))
 
     @task("errback")
     def errback(request, exc, traceback):

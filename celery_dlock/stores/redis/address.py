@@ -51,7 +51,7 @@ def completed(given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
             arguments[name] = min(float(arguments.get(name) or timeout), timeout)
         except (TypeError, ValueError):
             raise ConfigurationError(f"{name} must be a number of seconds.") from None
-    for name in _TLS_FILES:
+    for name in (*_TLS_FILES, "ssl_ca_path", "ssl_ca_data", "ssl_password"):
         # As from an unset variable of the environment, which must not turn TLS on.
         if not arguments.get(name):
             arguments.pop(name, None)

@@ -4,7 +4,7 @@ connections do not.
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from importlib.resources import files
 from typing import Any
 
 from hiredis import pack_command
@@ -19,8 +19,9 @@ def _load(name: str) -> tuple[str, str]:
 
 
 # Read now: an import that a keeper's thread is in when the process forks stays locked in the child.
-_LUA = Path(__file__).with_name("lua")
-_SCRIPTS = {file.stem: _load(file.stem) for file in _LUA.glob("*.lua") if file.stem != "prelude"}
+_LUA = files(__package__) / "lua"
+_NAMES = [file.name.removesuffix(".lua") for file in _LUA.iterdir() if file.name.endswith(".lua")]
+_SCRIPTS = {name: _load(name) for name in _NAMES if name != "prelude"}
 
 
 class Link:
