@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	@PYTHONPATH=tests $(VENV)/bin/python examples/demo.py --store $(STORE) $(ARGS)
 
 test: $(VENV)/.installed
-	scripts/install-servers redis zookeeper rabbitmq
+	scripts/install-servers redis zookeeper rabbitmq postgresql
 	$(VENV)/bin/pip install --quiet tox tox-uv
 	scripts/with-pythons 3.10 3.14 -- $(VENV)/bin/tox $(ARGS)
 
