@@ -27,6 +27,8 @@ NAMES = (
     "dlock_prefix",
     "dlock_requeue_after",
     "dlock_max_waiting",
+    "dlock_key_headers",
+    "dlock_ignore_headers",
 )
 
 

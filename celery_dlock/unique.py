@@ -75,7 +75,7 @@ class _Promise:
         finally:
             # A worker that has started the call already has removed `sending`.
             with suppress(StoreUnavailable):
-                self._store.write(self._header.key, claims, provided=self._sending)
+                self._store.write(self._header.key, claims, provided={self._sending: self._id})
 
 
 def _call_digest(

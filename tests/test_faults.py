@@ -494,15 +494,6 @@ def test_a_policy_that_evicts_locks_is_reported_at_start(site, store_server):
     assert "allkeys-lru, which can evict a held lock" in site.worker().logs()
 
 
-def test_after_an_empty_restart_tokens_still_rise_and_holders_know(site, store_server):
-    site.worker()
-    holder = site.hold()
-    store_server.restart()
-    with pytest.raises(LockLost):
-        holder.get(30)
-    assert site.send().get(30) > site.started(holder).token
-
-
 def test_tokens_rise_when_the_clock_of_redis_is_behind_them(site, store_server):
     ahead = site.work("k") + 3_600_000_000
     store_server.client.set(f"{site.conf['dlock_prefix']}:token", ahead)

@@ -214,15 +214,19 @@ def test_a_client_outlives_a_zookeeper_that_has_lost_its_data(folder):
 keys, names = st.sampled_from("ab"), st.sampled_from("xy")
 limits, ranks = st.integers(1, 3), st.sampled_from("1234")
 claims = st.lists(
-    st.builds(Claim, names, st.sampled_from("vw"), st.sampled_from([0, 60])), max_size=2
+    st.builds(Claim, names, st.sampled_from("vw"), st.sampled_from([0, 60]))
+    | st.builds(Claim, names),
+    max_size=2,
+    unique_by=lambda claim: claim.name,
 )
 barriers = st.lists(names, unique=True)
+conditions = st.dictionaries(names, st.sampled_from(["", "v", "w"]))
 operations = st.one_of(
     st.tuples(st.just("acquire"), keys, limits, st.just("") | ranks, barriers, claims),
     st.tuples(st.just("release"), st.integers(0, 9), claims),
     st.tuples(st.just("stand"), keys, ranks, limits),
     st.tuples(st.just("leave"), keys, ranks),
-    st.tuples(st.just("write"), keys, claims, st.just("") | names),
+    st.tuples(st.just("write"), keys, claims, conditions),
 )
 
 

@@ -57,6 +57,11 @@ class Hold:
                 self.loss = "its lease could not be renewed in time"
         return bool(self.loss)
 
+    @property
+    def wants_renewal(self) -> bool:
+        """Renewing a lost hold would keep the key from others for as long as its body hangs."""
+        return not self.lost
+
     def check(self) -> None:
         """Raise LockLost if the hold is lost."""
         if self.lost:

@@ -160,6 +160,7 @@ class Keeper:
     def renew(self) -> bool:
         """Renew all holds, and tell whether the store answered for each."""
         holds = self.wards.copy() | self._holds.copy()
+        holds = {owner: hold for owner, hold in holds.items() if hold.wants_renewal}
         if not holds:
             return True
         sent = monotonic()

@@ -14,7 +14,14 @@ class Claim(NamedTuple):
 
 
 Removal = Claim
-"""Writing `Removal(name)`, which has no `ttl`, removes the claim of that name."""
+"""Writing `Removal(name)`, which has no `ttl`, removes the claim of that name.
+`Removal(name, ending)` removes it only if its value ends with that text.
+"""
+
+Conditions = Mapping[str, str]
+"""The value that each of these claims must have."""
+ABSENT = ""
+"""As a condition: there is no claim of that name."""
 
 
 class Bid(NamedTuple):
@@ -111,8 +118,11 @@ class Store(ABC):
         """Wait for ranks whose turn has come. None if some may have been missed."""
 
     @abstractmethod
-    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
-        """Write claims, all or none. With `provided`, only if the claim of that name exists."""
+    def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
+        """Write all the claims if the conditions hold, or none, and tell which.
+
+        After a lost reply, False may mean that this very write has ended a condition.
+        """
 
     @abstractmethod
     def read(self, key: str, names: Sequence[str] = ()) -> View:
@@ -138,6 +148,10 @@ class Store(ABC):
 
     def check_limit(self, limit: int) -> None:  # noqa: B027
         """Raise ConfigurationError, without asking the server, for a limit that is not kept."""
+
+    def epoch(self, key: str) -> str:
+        """Changes when a write to this key may have been lost. As of the store's last answer."""
+        return ""
 
     def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
         """Write the claims of several keys, in this order."""

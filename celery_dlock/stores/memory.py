@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 from time import monotonic, time_ns
 
 from celery_dlock import native
-from celery_dlock.stores.base import Bid, Claim, Holder, Place, Store, View, admits
+from celery_dlock.stores.base import (
+    ABSENT,
+    Bid,
+    Claim,
+    Conditions,
+    Holder,
+    Place,
+    Store,
+    View,
+    admits,
+)
 from celery_dlock.stores.inboxes import Inboxes
 
 
@@ -43,9 +53,13 @@ class _Key:
 
     def write(self, claims: Sequence[Claim]) -> None:
         for name, value, ttl in claims:
-            self.claims.pop(name, None)
             if ttl:
                 self.claims[name] = (value, self.now + ttl)
+            elif name in self.claims and self.claims[name][0].endswith(value):
+                del self.claims[name]
+
+    def value_of(self, name: str) -> str:
+        return claim.value if (claim := self.find([name]).get(name)) else ABSENT
 
     def view(self, names: Sequence[str]) -> View:
         holders = [
@@ -137,10 +151,12 @@ class MemoryStore(Store):
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         return self._inboxes.take(inbox, timeout)
 
-    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
+    def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
         with self._open(key) as state:
-            if not provided or state.find([provided]):
-                state.write(claims)
+            if any(state.value_of(name) != value for name, value in (provided or {}).items()):
+                return False
+            state.write(claims)
+            return True
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         with self._open(key) as state:

@@ -15,7 +15,7 @@ from typing import Any
 
 from celery_dlock import native
 from celery_dlock.errors import LockError, StoreUnavailable
-from celery_dlock.stores.base import Bid, Claim, Place, Store, View
+from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
 from celery_dlock.stores.idle import Idle
 
 
@@ -136,8 +136,8 @@ class RelayedStore(Store):
         ranks: list[str] | None = self._call("listen", inbox, timeout, patience=timeout)
         return ranks
 
-    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
-        self._call("write", key, claims, provided)
+    def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
+        return bool(self._call("write", key, claims, provided))
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         return View(*self._call("read", key, names))

@@ -92,8 +92,14 @@ class Supervisor:
         ledger.vouch(vouched)
 
 
+class _ChildHold(Hold):
+    @property
+    def wants_renewal(self) -> bool:
+        return not self.loss
+
+
 def _hold(entry: Entry) -> Hold:
-    return Hold(entry.key, entry.owner, "", "", Witness())
+    return _ChildHold(entry.key, entry.owner, "", "", Witness())
 
 
 def _kill(ledger: LedgerReader) -> None:

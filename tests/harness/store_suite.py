@@ -8,7 +8,7 @@ import pytest
 
 from celery_dlock.locking.ids import new_id
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import Bid, Claim, Place, View
+from celery_dlock.stores.base import ABSENT, Bid, Claim, Place, Removal, View
 from harness.processes import until
 
 AWKWARD_KEYS = ["a/b", ".", "..", "%.", "a b\n", "ключ🔑", "{x}", "*?[", "a:b:c", "\0", "zookeeper"]
@@ -148,11 +148,19 @@ class StoreSuite:
         store.release("k", owner, [Claim("a"), Claim("c", "3", 30)])
         assert list(store.read("k", "abc").claims) == ["c"]
 
-    def test_a_write_can_depend_on_a_claim(self, store):
-        store.write("k", [Claim("a", "1", 30)], provided="absent")
-        store.write("k", [Claim("b", "2", 30)])
-        store.write("k", [Claim("b"), Claim("c", "3", 30)], provided="b")
+    def test_a_write_can_depend_on_the_values_of_claims(self, store):
+        assert not store.write("k", [Claim("a", "1", 30)], {"b": "2"})
+        assert store.write("k", [Claim("b", "2", 30)], {"b": ABSENT})
+        assert not store.write("k", [Claim("a", "1", 30)], {"b": ABSENT})
+        assert not store.write("k", [Claim("a", "1", 30)], {"c": ABSENT, "b": "other"})
+        assert store.write("k", [Removal("b"), Claim("c", "3", 30)], {"c": ABSENT, "b": "2"})
         assert list(store.read("k", "abc").claims) == ["c"]
+
+    def test_a_removal_can_depend_on_how_the_value_ends(self, store):
+        store.write("k", [Claim(name, "by one", 30) for name in "abc"])
+        store.write("k", [Removal("a", " one"), Removal("b", " two")])
+        take(store, claims=[Removal("b", "by"), Removal("c", "one")])
+        assert list(store.read("k", "abc").claims) == ["b"]
 
     def test_any_text_is_a_key_of_its_own(self, store):
         for key in AWKWARD_KEYS:

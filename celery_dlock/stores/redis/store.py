@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any
 
 from celery_dlock.errors import StoreUnavailable
-from celery_dlock.stores.base import Bid, Claim, Place, Store, View
+from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
 from celery_dlock.stores.redis.checkup import check_up
 from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_view
@@ -104,25 +104,20 @@ class RedisStore(Store):
             del self._subscriptions[inbox]
         return ranks or []
 
-    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
-        ((space, (keys, args)),) = self._writes({key: claims}).items()
-        if provided:
-            keys[0] = space.claim(key, provided)
-        self._script("write", space, keys, args, replicated=True)
+    def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
+        space, provided = self._space(key), provided or {}
+        keys = [space.claim(key, name) for name in provided]
+        args: list[Argument] = [len(provided), *provided.values()]
+        space.add_claims(keys, args, key, claims)
+        return bool(self._script("write", space, keys, args, replicated=True))
 
     def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
-        for space, (keys, args) in self._writes(claims).items():
-            self._script("write", space, keys, args, replicated=True)
-
-    def _writes(
-        self, claims: Mapping[str, Sequence[Claim]]
-    ) -> dict[Space, tuple[list[str], list[Argument]]]:
-        """For each space, the keys and arguments of an unconditional `write.lua`."""
         writes: dict[Space, tuple[list[str], list[Argument]]] = {}
         for key in claims:
             space = self._space(key)
-            space.add_claims(*writes.setdefault(space, ([space.index], [])), key, claims[key])
-        return writes
+            space.add_claims(*writes.setdefault(space, ([], [0])), key, claims[key])
+        for space, (keys, args) in writes.items():
+            self._script("write", space, keys, args, replicated=True)
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         space = self._space(key)

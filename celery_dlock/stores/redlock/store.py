@@ -9,7 +9,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
-from celery_dlock.stores.base import Bid, Claim, Place, Store, View
+from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.redis.store import RedisStore
 from celery_dlock.stores.redlock.quorum import Answers, Quorum
@@ -163,8 +163,11 @@ class RedlockStore(Store):
             for rank in ranks or ():
                 self._inboxes.put(inbox, rank)
 
-    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
-        self._ask(lambda store: store.write(key, claims, provided))
+    def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
+        def is_written(answers: Answers[bool]) -> bool:
+            return sum(answers.values()) >= self._majority
+
+        return is_written(self._ask(lambda store: store.write(key, claims, provided), is_written))
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         views = self._ask(lambda store: store.read(key, names), lambda answers: False)

@@ -10,7 +10,7 @@ from typing import Any
 
 from kazoo import exceptions
 
-from celery_dlock.stores.base import Claim
+from celery_dlock.stores.base import ABSENT, Claim, Conditions
 from celery_dlock.stores.zookeeper.paths import leaf, node_name, parent, text_of
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 
@@ -56,14 +56,16 @@ class Claims:
         left = (node[1].mtime + int(lifetime)) / 1000 - self._session.now()
         return Claim(name, value, left) if left > 0 else None
 
-    def write(self, key: str, claims: Sequence[Claim], provided: str = "", hold: str = "") -> None:
+    def write(
+        self, key: str, claims: Sequence[Claim], provided: Conditions | None = None, hold: str = ""
+    ) -> bool:
         """The node at `hold` is removed in the same transaction."""
-        session = self._session
+        session, provided = self._session, provided or {}
         latest = {claim.name: claim for claim in claims}
         # An old view makes a write fail and try again, but would leave a removal undone.
         if provided or not all(claim.ttl for claim in claims):
             session.client.sync_async(self.folder)
-        requests = self.request(key, [*filter(None, [provided]), *latest])
+        requests = self.request(key, [*provided, *latest])
         buckets = {parent(self._path(key, c.name)) for c in latest.values() if c.ttl}
         stats = {bucket: session.client.exists_async(bucket) for bucket in buckets}
         held = session.client.exists_async(hold) if hold else None
@@ -72,22 +74,25 @@ class Claims:
         # A write that fails for want of a bucket would cost as much as one that succeeds.
         for bucket in [bucket for bucket, stat in stats.items() if not session.wait(stat)]:
             transaction.create(bucket)
-        if provided:
-            if not self._live(provided, nodes[provided]):
-                return
-            transaction.check(self._path(key, provided), nodes[provided][1].version)
+        for name, value in provided.items():
+            found = self._live(name, nodes[name])
+            if (found.value if found else ABSENT) != value:
+                return False
+            if nodes[name]:
+                transaction.check(self._path(key, name), nodes[name][1].version)
         for name, claim in latest.items():
             path, data, ttl = self._path(key, name), _data(claim), claim.ttl
             if nodes[name] and ttl:
                 transaction.set_data(path, data)
             elif nodes[name]:
-                transaction.delete(path)
+                if nodes[name][0].decode().partition(" ")[2].endswith(claim.value):
+                    transaction.delete(path, nodes[name][1].version)
             elif ttl:
                 transaction.create(path, data)
         if held and session.wait(held):
             transaction.delete(hold)
         if not transaction.operations:
-            return
+            return True
         try:
             session.results(transaction.commit_async())
         except (exceptions.NodeExistsError, exceptions.BadVersionError):
@@ -96,6 +101,7 @@ class Claims:
             session.ensure(self.folder)
             raise Conflict from None
         self._written += len(latest)
+        return True
 
     def inspect(self, paths: Sequence[str]) -> list[tuple[str, Claim]]:
         """The live claims among these nodes, with their keys. Lapsed ones are removed."""

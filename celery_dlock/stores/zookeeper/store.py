@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
-from celery_dlock.stores.base import Bid, Claim, Place, Store, View
+from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.holds import Holds
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
@@ -73,8 +73,8 @@ class ZooKeeperStore(Store):
         turns = [path for path, is_turn in woken if is_turn or self._run(self._places.watch, path)]
         return [path.rpartition(WAIT)[2] for path in turns]
 
-    def write(self, key: str, claims: Sequence[Claim], provided: str = "") -> None:
-        self._run(self._claims.write, key, claims, provided)
+    def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
+        return self._run(self._claims.write, key, claims, provided)
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         return self._run(

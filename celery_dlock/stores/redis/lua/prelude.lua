@@ -63,12 +63,14 @@ local function sweep(most)
 end
 
 -- Writes the claims from KEYS[key] on, whose lifetimes and values are paired from ARGV[arg] on.
+-- A lifetime of 0 removes the claim, if its present value ends with the given one.
 local function write_claims(key, arg)
   for i = key, #KEYS do
-    if ARGV[arg] == '0' then
+    local value = ARGV[arg + 1]
+    if ARGV[arg] ~= '0' then
+      redis.call('SET', KEYS[i], value, 'PX', ARGV[arg])
+    elseif value == '' or string.sub(redis.call('GET', KEYS[i]) or '', -#value) == value then
       redis.call('DEL', KEYS[i])
-    else
-      redis.call('SET', KEYS[i], ARGV[arg + 1], 'PX', ARGV[arg])
     end
     arg = arg + 2
   end
