@@ -214,8 +214,7 @@ def test_a_client_outlives_a_zookeeper_that_has_lost_its_data(folder):
 keys, names = st.sampled_from("ab"), st.sampled_from("xy")
 limits, ranks = st.integers(1, 3), st.sampled_from("1234")
 claims = st.lists(
-    st.builds(Claim, names, st.sampled_from("vw"), st.sampled_from([0, 60]))
-    | st.builds(Claim, names),
+    st.builds(Claim, names, st.sampled_from("vw"), st.sampled_from([0, 60])) | names.map(Claim),
     max_size=2,
     unique_by=lambda claim: claim.name,
 )
