@@ -1,12 +1,13 @@
 """Where we touch the private names of Celery and kombu, or patch them.
 
 tests/test_internals.py pins these on the oldest and the newest Celery, but for `hand_back`,
-`survive_lost_redis`, `validates_models` and `current_app`, which tests of their effect pin.
+`survive_lost_redis`, `validates_models`, `current_app` and those about binding a task, which tests
+of their effect pin.
 What only a worker needs is imported where it is used, to spare the senders.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import wraps
 from queue import Empty
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from celery import Celery, Task, _state
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
+from celery.local import Proxy
 from celery.utils.functional import maybe_list
 from kombu.common import PREFETCH_COUNT_MAX
 
@@ -197,6 +199,36 @@ def current_app() -> Celery:
         if len(real) == 1:
             return real[0]
     return app
+
+
+def behind_proxy(app: Celery) -> Celery:
+    """A task that is used before it is bound binds itself to the proxy `current_app`."""
+    return app._get_current_object() if isinstance(app, Proxy) else app
+
+
+def decorating_app(cls: type) -> Celery | None:
+    """The app whose decorator has made this class, if one has."""
+    return vars(cls).get("app") if vars(cls).get("_decorated") else None
+
+
+def registered_task(app: Celery, name: str) -> Task | None:
+    """Unlike `app.tasks`, this and `registered_tasks` do not finalize the app."""
+    return app._tasks.get(name)
+
+
+def registered_tasks(app: Celery) -> list[Task]:
+    return list(app._tasks.values())
+
+
+def binding_mutex(app: Celery) -> AbstractContextManager[Any]:
+    """Celery binds under this re-entrant mutex when it finalizes, so a second could deadlock."""
+    mutex: AbstractContextManager[Any] = app._finalize_mutex
+    return mutex
+
+
+def bind_if_unbound(task: Task) -> None:
+    if not task.__bound__:
+        task.bind(task.app)
 
 
 def stores_results(backend: object) -> bool:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from celery import Celery, Task
 from celery.exceptions import OperationalError, Reject
 
-from celery_dlock import internals, local, sending, wiring
+from celery_dlock import bases, internals, local, sending, wiring
 from celery_dlock.attempt import current
 from celery_dlock.errors import ConfigurationError, LockLost
 from celery_dlock.locking.hold import Hold
@@ -35,14 +35,20 @@ class LockedTask(Task):  # type: ignore[misc]
     unique_for: float | timedelta = timedelta(minutes=5)
     on_lock_lost: str = "interrupt"
 
+    _is_bound = False
+
     # The guards go round the tracer and on the instance, where no subclass can override them.
     __trace__ = internals.WrappedTracer(locked_tracer)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "LockedTask":
-        if cls.__module__ == "celery.app.builtins":
+        if cls.__module__.startswith("celery."):
             # With `task_cls`, the tasks that carry canvases derive from us. None may be skipped.
-            plain: LockedTask = type(cls.__name__, (Task,), dict(vars(cls)))()
-            return plain
+            return cast(LockedTask, bases.without_lock(cls, LockedTask)())
+        if app := internals.decorating_app(cls):
+            bases.add_app_class(cls, app, LockedTask)
+            # Another thread may have made this task while the app's class was being imported.
+            if (made := internals.registered_task(app, cls.name)) is not None:
+                return cast(LockedTask, made)
         task: LockedTask = super().__new__(cls)
         task.run = local.guard_body(task)
         task.before_start = local.guard_start(task)  # type: ignore[method-assign]
@@ -50,11 +56,22 @@ class LockedTask(Task):  # type: ignore[misc]
 
     @classmethod
     def bind(cls, app: Celery) -> Any:
-        wiring.install(app)
-        return super().bind(app)
+        with internals.binding_mutex(app):
+            if bases.add_app_class_late(cls, app, LockedTask):
+                return cls.bind(app)
+            wiring.install(app)
+            return super().bind(app)
+
+    def _wait_until_bound(self) -> None:
+        """Other threads can use a task while the first one is still applying its settings."""
+        if not self._is_bound:
+            with internals.binding_mutex(self.app):
+                internals.bind_if_unbound(self)
+                self._is_bound = True
 
     @cached_property
     def lock_options(self) -> Options:
+        self._wait_until_bound()
         return read_options(self)
 
     @property
@@ -68,6 +85,7 @@ class LockedTask(Task):  # type: ignore[misc]
         return attempt.hold
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        self._wait_until_bound()
         options.update(zip(_APPLY_ASYNC, more, strict=False))
         return sending.send(self, super().apply_async, args, kwargs, options)
 
@@ -75,7 +93,11 @@ class LockedTask(Task):  # type: ignore[misc]
         options.update(zip(_APPLY, more, strict=False))
         return local.apply(self, super().apply, args, kwargs, options)
 
-    # In Django, Celery gives these two only to tasks that name no `base`.
+    def push_request(self, *args: Any, **kwargs: Any) -> None:
+        self._wait_until_bound()
+        super().push_request(*args, **kwargs)
+
+    # In Django, Celery gives these two only to apps that name no `task_cls`.
     def delay_on_commit(self, *args: Any, **kwargs: Any) -> None:
         self.apply_async_on_commit(args, kwargs)
 

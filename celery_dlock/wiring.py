@@ -11,7 +11,7 @@ _apps: WeakSet[Celery] = WeakSet()
 
 
 def install(app: Celery) -> None:
-    _apps.add(app)
+    _apps.add(internals.behind_proxy(app))
     app.steps["worker"].add("celery_dlock.worker.steps:Locks")
     app.steps["consumer"].add("celery_dlock.worker.steps:Admission")
     _install_once()

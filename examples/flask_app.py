@@ -18,16 +18,12 @@ class FlaskTask(Task):
             return self.run(*args, **kwargs)
 
 
-class LockedFlaskTask(LockedTask, FlaskTask):
-    pass
-
-
 url = os.environ.get("REDIS_URL", "redis://localhost:6379/0")
 app = Celery("flask_app", broker=url, backend=url, task_cls=FlaskTask)
 app.set_default()
 
 
-@app.task(base=LockedFlaskTask, bind=True, on_contention="wait", lock_key="report:{month}")
+@app.task(base=LockedTask, bind=True, on_contention="wait", lock_key="report:{month}")
 def build_report(self: LockedTask, month: str) -> str:
     return f"built in {current_app.config['CURRENCY']} while holding {self.lock.key}"
 
