@@ -49,7 +49,7 @@ def waits(server):
     return server.client.info("commandstats").get("cmdstat_wait", {}).get("calls", 0)
 
 
-@pytest.mark.parametrize("write", ["grant", "renewal", "claim"])
+@pytest.mark.parametrize("write", ["grant", "renewal", "claim", "read"])
 def test_a_write_counts_only_once_the_replica_has_it(pair, connect, write):
     primary, _, link = pair
     store = connect(primary)
@@ -58,6 +58,7 @@ def test_a_write_counts_only_once_the_replica_has_it(pair, connect, write):
         "grant": lambda: take(store, "another"),
         "renewal": lambda: store.renew([("k", owner)]),
         "claim": lambda: store.release("k", owner, [Claim("done", "v", 30)]),
+        "read": lambda: store.read("k"),
     }
     before = waits(primary)
     link.stall()
@@ -67,6 +68,64 @@ def test_a_write_counts_only_once_the_replica_has_it(pair, connect, write):
         assert not call.done()
         link.heal()
         call.result()
+
+
+def epoch_of(store):
+    store.read("k")
+    return store.epoch("k")
+
+
+def test_processes_agree_on_an_epoch_until_a_promotion_or_a_restart(folder, connect):
+    with Redis(folder, *QUICK_SYNC) as primary, Redis(folder) as replica:
+        store = connect(primary)
+        epochs = [epoch_of(store)]
+        replica.client.replicaof("127.0.0.1", primary.port)
+        until(lambda: online_replicas(primary))
+        assert epoch_of(connect(primary)) == epochs[0]
+
+        replica.client.replicaof("NO", "ONE")
+        epochs.append(epoch_of(connect(replica)))
+        primary.client.replicaof("127.0.0.1", replica.port)
+        until(lambda: primary.client.info("replication")["master_link_status"] == "up")
+        primary.client.replicaof("NO", "ONE")
+        epochs.append(epoch_of(connect(primary)))
+        until(lambda: epoch_of(store) == epochs[-1])
+
+        primary.client.save()
+        primary.restart()
+        epochs.append(epoch_of(store))
+        assert len(set(epochs)) == 4
+
+
+def test_a_server_with_a_replica_and_no_wait_command_locks(folder, connect):
+    with (
+        Redis(folder, *QUICK_SYNC, "--rename-command", "WAIT", "") as primary,
+        Redis(folder, "--replicaof", "127.0.0.1", primary.port),
+    ):
+        until(lambda: online_replicas(primary))
+        store = connect(primary)
+        owner, _ = take(store)
+        assert is_refused(connect(primary))
+        assert store.renew([("k", owner)]) == {owner: True}
+        store.release("k", owner, [Claim("done", "v", 30)])
+        assert list(store.read("k", ["done"]).claims) == ["done"]
+
+
+def test_a_replica_that_joins_does_not_stand_in_for_one_that_was_promoted(
+    pair, folder, connect, monkeypatch
+):
+    monkeypatch.setattr("celery_dlock.stores.redis.server.CENSUS_INTERVAL", 1000, raising=False)
+    primary, promoted, _ = pair
+    with Redis(folder) as newcomer, ThreadPoolExecutor(1) as thread:
+        store = connect(primary)
+        take(store, "before")
+        promoted.client.replicaof("NO", "ONE")
+        newcomer.client.replicaof("127.0.0.1", primary.port)
+        until(lambda: [r["port"] for r in online_replicas(primary)] == [newcomer.port])
+        before = waits(primary)
+        grant = thread.submit(take, store)
+        until(lambda: grant.done() or waits(primary) > before + 1)
+        assert waits(primary) > before + 1
 
 
 def test_a_lone_server_waits_for_nobody(redis_server, connect):
@@ -130,6 +189,26 @@ def test_nothing_is_granted_between_a_promotion_and_its_announcement(group, conn
     until(lambda: not online_replicas(group.primary))
     with pytest.raises(StoreUnavailable, match="replicas did not acknowledge"):
         take(connect(group, 4))
+
+
+@pytest.mark.parametrize("sentinel_is_behind", [False, True])
+def test_a_returning_server_does_not_acknowledge_for_the_replica_that_sentinel_promoted(
+    group, folder, connect, sentinel_is_behind
+):
+    """After two failovers in a row, the first primary comes back as a replica of the second."""
+    replaced, (promoted,), (sentinel,) = group.primary, group.replicas, group.sentinels
+    if sentinel_is_behind:
+        promoted.client.replicaof("127.0.0.1", free_port())
+        sentinel.restart()
+        until(lambda: sentinel.client.sentinel_slaves(group.NAME)[0]["runid"])
+    promoted.client.replicaof("NO", "ONE")
+    forbid_demotion(promoted)
+    with Redis(folder, "--replicaof", "127.0.0.1", replaced.port) as returned:
+        until(lambda: [r["port"] for r in online_replicas(replaced)] == [returned.port])
+        store = connect(group, 2)
+        for call in take, lambda store: store.read("k"), lambda store: store.write("k", []):
+            with pytest.raises(StoreUnavailable, match="replicas did not acknowledge"):
+                call(store)
 
 
 def test_locking_outlasts_its_sentinels(group, connect):

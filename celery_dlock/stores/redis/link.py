@@ -30,17 +30,23 @@ class Link:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         arguments = dict(arguments)
         self.connection = arguments.pop("connection_class")(**arguments)
+        self.epoch: str | None = None
+        """That of the server at the other end, once it has been asked."""
         self._proven: set[str] = set()
         """The scripts that have run on this connection, so that the server has them."""
         self._unread: list[Callable[[], object]] = []
         """For each posted script, whom to tell that it has run."""
 
     def exchange(self, *command: Argument) -> Any:
+        return self.pipeline(command)[0]
+
+    def pipeline(self, *commands: Sequence[Argument]) -> list[Any]:
+        """The replies to commands that are sent together. A script must be the last of them."""
         try:
-            self._send(command)
+            self._send(*commands)
             while self._unread:
                 self._read_posted()
-            return self.connection.read_response()
+            return [self.connection.read_response() for _ in commands]
         except NoScriptError:
             self._proven.clear()
             raise
@@ -73,10 +79,13 @@ class Link:
             self.close()
             raise
 
-    def _send(self, command: Sequence[Argument]) -> None:
-        # As text: hiredis crashes if a signal's handler raises while it formats a number.
-        words: Any = tuple(map(str, command))
-        self.connection.send_packed_command([pack_command(words)], check_health=False)
+    def _send(self, *commands: Sequence[Argument]) -> None:
+        packed = b""
+        for command in commands:
+            # As text: hiredis crashes if a signal's handler raises while it formats a number.
+            words: Any = tuple(map(str, command))
+            packed += pack_command(words)
+        self.connection.send_packed_command([packed], check_health=False)
 
     def _read_posted(self) -> None:
         then = self._unread.pop(0)
@@ -88,6 +97,7 @@ class Link:
             then()
 
     def close(self) -> None:
+        self.epoch = None
         self._unread.clear()
         self._proven.clear()
         self.connection.disconnect()

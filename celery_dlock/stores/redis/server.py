@@ -1,4 +1,4 @@
-"""One Redis primary: its connections, and the wait for its replicas."""
+"""One Redis primary: its connections, and its epoch."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,29 +11,27 @@ import redis
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.idle import Idle
 from celery_dlock.stores.redis.link import Argument, Link
+from celery_dlock.stores.redis.replicas import Replicas, Vet, field
 
-REPLICA_CENSUS_INTERVAL = 1.0
-REPLICA_MAX_LAG = 2
+CENSUS_INTERVAL = 1.0
 
 
 class Server:
     def __init__(
-        self,
-        arguments: Mapping[str, Any],
-        patience: float = 0,
-        vet: Callable[["Server"], int] | None = None,
+        self, arguments: Mapping[str, Any], patience: float = 0, vet: Vet | None = None
     ) -> None:
-        """`patience` is for the replicas. `vet` raises if the server is no longer the primary,
-        and otherwise tells how many replicas could be promoted in its place.
-        """
+        """`patience` and `vet` are for the replicas."""
         self.arguments = dict(arguments)
-        self._vet = vet
-        self._timeout = float(arguments["socket_timeout"])
-        self._patience = patience or self._timeout
+        self.run_id = ""
+        """Made anew whenever the server starts."""
+        self.epoch = ""
+        """Changes when the server starts or is promoted, as either can lose writes."""
+        self._is_vetted = vet is not None
+        timeout = float(arguments["socket_timeout"])
+        self._replicas = Replicas(timeout, patience or timeout, vet)
         # A failed link is kept too: a new one for each failure piles up as cyclic garbage.
         self._idle = Idle(partial(Link, self.arguments))
-        self._replicas = 0
-        self._replicas_seen = self._next_census = 0.0
+        self._next_census = 0.0
         try:
             self._idle.keep(self._idle.take())
         except (TypeError, redis.DataError) as error:
@@ -52,11 +50,13 @@ class Server:
         """With `replicated`, a reply counts only once the replicas have what the script wrote."""
         link = self._idle.take()
         try:
-            if (replicated or self._vet) and monotonic() >= self._next_census:
-                self._count_replicas(link)
-            reply = link.evaluate(name, keys, args)
-            if replicated and self._replicas:
-                self._await_replicas(link)
+            is_due = (replicated or self._is_vetted) and monotonic() >= self._next_census
+            if is_due or link.epoch != self.epoch:
+                self._take_census(link)
+            awaited = replicated and self._replicas.are_awaited
+            reply = link.evaluate(name, keys, (*args, f"{awaited:d}"))
+            if awaited:
+                self._replicas.await_writes(link)
             return reply
         finally:
             self._idle.keep(link)
@@ -66,7 +66,9 @@ class Server:
     ) -> None:
         link = self._idle.take()
         try:
-            link.post(name, keys, args, then)
+            if link.epoch != self.epoch:
+                self._take_census(link)
+            link.post(name, keys, (*args, "0"), then)
         finally:
             self._idle.keep(link)
 
@@ -81,24 +83,17 @@ class Server:
             raise
         return link.connection
 
-    def _await_replicas(self, link: Link) -> None:
-        give_up = monotonic() + self._patience
-        step = max(1, int(min(self._timeout / 4, 0.5) * 1000))
-        while (wanted := self._replicas) and link.exchange("WAIT", wanted, step) < wanted:
-            if monotonic() > give_up:
-                raise redis.TimeoutError("its replicas did not acknowledge a write")
-            self._count_replicas(link)
-
-    def _count_replicas(self, link: Link) -> None:
-        lags = re.findall(r"state=online.*lag=(\d+)", link.exchange("INFO", "replication"))
-        # In this order: a frozen primary may be replaced while it keeps the question waiting.
-        candidates = self._vet(self) if self._vet else 0
-        online = max(sum(int(lag) <= REPLICA_MAX_LAG for lag in lags), candidates)
-        now = monotonic()
-        # A replica that has just left may have been promoted, which takes a moment to be known.
-        if online >= self._replicas or now > self._replicas_seen + min(self._patience / 2, 3):
-            self._replicas, self._replicas_seen = online, now
-        self._next_census = now + REPLICA_CENSUS_INTERVAL
+    def _take_census(self, link: Link) -> None:
+        if link.epoch == self.epoch:
+            replication = link.exchange("INFO", "replication")
+        else:
+            server, replication = link.pipeline(("INFO", "server"), ("INFO", "replication"))
+            self.run_id = field(server, "run_id")
+        self._replicas.count(replication)
+        # Not the present replication id, which also changes when a first replica attaches.
+        predecessor = field(replication, "master_replid2")
+        link.epoch = self.epoch = f"{self.run_id[:12]}-{predecessor[:12]}"
+        self._next_census = monotonic() + CENSUS_INTERVAL
 
     def info(self, section: str) -> dict[str, str]:
         return dict(re.findall(r"^(\w+):(.*?)\r?$", self.command("INFO", section), re.MULTILINE))

@@ -19,13 +19,33 @@ from celery_dlock.stores.redis.survey import survey
 class RedisStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
         self._client = client = Client(url, options, prefix, patience=lease / 2)
-        self._script, self._space = client.script, client.layout.space
+        self._space = client.layout.space
+        self._epochs: dict[Space, str] = {}
         self.address, self.lease = client.address, lease
         self._lease_ms = milliseconds(lease)
         # One thread renews and repeats releases, and must not linger on a dead shard.
         self._keeper_patience = lease / (2 if len(client.layout.spaces) == 1 else 8)
         self._sweep_order = cycle(client.layout.spaces)
         self._subscriptions: dict[str, Subscription] = {}
+
+    def _script(
+        self,
+        name: str,
+        space: Space,
+        keys: Sequence[str],
+        args: Sequence[Argument],
+        replicated: bool = False,
+        patience: float = 0,
+    ) -> Any:
+        def run(server: Server) -> Any:
+            reply = server.script(name, (space.index, *keys), args, replicated)
+            self._epochs[space] = server.epoch
+            return reply
+
+        return self._client.on(space, run, patience=patience)
+
+    def epoch(self, key: str) -> str:
+        return self._epochs.get(self._space(key), "")
 
     def acquire(self, bid: Bid) -> int | View:
         key, owner, limit, label, rank, barriers, claims = bid
@@ -121,7 +141,8 @@ class RedisStore(Store):
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         space = self._space(key)
-        return read_view(self._script("read", space, space.names(key, names), ()), names)
+        reply = self._script("read", space, space.names(key, names), (), replicated=True)
+        return read_view(reply, names)
 
     def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
         return survey(self._client, only)

@@ -1,6 +1,8 @@
 """Which server has a key: the only one, the one that Sentinel names, or a cluster's shard."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
+from functools import partial
 from itertools import count
 from time import monotonic
 from typing import Any
@@ -10,12 +12,14 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.redis.address import completed, connection_arguments, describe
+from celery_dlock.stores.redis.replicas import Address, Vet
 from celery_dlock.stores.redis.replies import is_denial
 from celery_dlock.stores.redis.server import Server
 
 DISCOVERY_TIMEOUT = 1.0
 # Sentinel pings each replica once a second.
 REPLICA_SILENCE_MS = 2500
+_IP_ADDRESS = re.compile(r"[\d.]+|.*:.*")
 
 
 class Lone:
@@ -68,9 +72,7 @@ class _Discovered:
                 problems.append(error)
         raise next(filter(is_denial, problems), problems[0])
 
-    def _server_at(
-        self, host: str, port: int, vet: Callable[[Server], int] | None = None
-    ) -> Server:
+    def _server_at(self, host: str, port: int, vet: Vet | None = None) -> Server:
         if (host, port) not in self._servers:
             arguments = self._arguments | {"host": host, "port": port}
             self._servers[host, port] = Server(arguments, self._timeout, vet)
@@ -95,6 +97,7 @@ class Sentinel(_Discovered):
         super().__init__(arguments, guides, timeout)
         self.address += f"/{arguments['db']} ({self._name})"
         self._primary: Server | None = None
+        self._replicas: dict[Address, Server] = {}
         self._ask_again_at = 0.0
 
     def server(self, name: str) -> Server:
@@ -102,42 +105,71 @@ class Sentinel(_Discovered):
 
     def _discover(self) -> Server:
         host, port = self._ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._name)
-        primary = self._primary = self._server_at(host, int(port), self._vet)
+        vet = partial(self._vet, (host, port))
+        primary = self._primary = self._server_at(host, int(port), vet)
         return primary
 
-    def _vet(self, server: Server) -> int:
+    def _vet(self, address: Address, online: set[Address], replication_id: str) -> set[Address]:
         """A replaced primary goes on taking writes until Sentinel gets round to demoting it.
 
-        Sentinel counts a promoted replica as a replica until it names it as the primary, so
-        the old primary never collects this many acknowledgements.
+        Sentinel lists a promoted replica until it names it as the primary. So the old primary
+        is made to wait for that replica's acknowledgement, which never comes.
         """
         if (started := monotonic()) < self._ask_again_at:
-            return 0
+            return set()
+        absent: set[Address] = set()
+        primary = None
         try:
-            replicas = self._ask("SENTINEL", "REPLICAS", self._name)
+            listed = self._ask("SENTINEL", "REPLICAS", self._name)
             primary = self._discover()
+            states = [dict(zip(state[::2], state[1::2], strict=True)) for state in listed]
+            replicas = {(state["ip"], state["port"]): state for state in states}
+            others = {at: r for at, r in replicas.items() if at not in online and _is_up(r)}
+            absent = {at for at, replica in others.items() if _follows(replica, address)}
+            absent = _without_aliases(absent, online - replicas.keys())
+            absent |= {at for at in others.keys() - absent if self._succeeds(at, replication_id)}
         except (redis.RedisError, OSError) as error:
             if is_denial(error):
                 raise
-            # Silent Sentinels may take a fifth of a caller's time, and no more.
+            # Silent nodes may take a fifth of a caller's time, and no more.
             self._ask_again_at = monotonic() + 4 * (monotonic() - started)
-            return 0
-        if primary is not server:
+        if primary and primary is not self._servers[address[0], int(address[1])]:
             raise redis.ConnectionError("Sentinel has chosen another primary")
-        return sum(_follows(dict(zip(r[::2], r[1::2], strict=True)), server) for r in replicas)
+        return absent
+
+    def _succeeds(self, address: Address, replication_id: str) -> bool:
+        """Asks the replica itself, because what Sentinel says of it can be ten seconds old."""
+        if address not in self._replicas:
+            where = {"host": address[0], "port": int(address[1])}
+            self._replicas[address] = self._guide(self._arguments | where)
+        try:
+            info = self._replicas[address].info("replication")
+        except (redis.ResponseError, redis.AuthenticationError):
+            return False
+        return info.get("master_replid2") == replication_id
 
     def forget(self) -> None:
         self._primary = None
+        for replica in list(self._replicas.values()):
+            replica.disconnect()
         super().forget()
 
 
-def _follows(replica: Mapping[str, str], primary: Server) -> bool:
-    return (
-        f"{replica['master-host']}:{replica['master-port']}" == describe(primary.arguments)
-        and replica["master-link-status"] == "ok"
-        and "s_down" not in replica["flags"]
-        and int(replica["last-ok-ping-reply"]) < REPLICA_SILENCE_MS
-    )
+def _is_up(replica: Mapping[str, str]) -> bool:
+    silence = int(replica["last-ok-ping-reply"])
+    return "s_down" not in replica["flags"] and silence < REPLICA_SILENCE_MS
+
+
+def _follows(replica: Mapping[str, str], primary: Address) -> bool:
+    followed = (replica["master-host"], replica["master-port"])
+    return followed == primary and replica["master-link-status"] == "ok"
+
+
+def _without_aliases(absent: set[Address], unlisted: set[Address]) -> set[Address]:
+    """Sentinel may know by its IP address a replica that the primary knows by its name."""
+    if all(_IP_ADDRESS.fullmatch(host) for host, _ in absent | unlisted):
+        return absent
+    return set(sorted(absent)[len(unlisted) :])
 
 
 class Cluster(_Discovered):

@@ -4,6 +4,8 @@
 -- Deadlines are milliseconds on this server's clock. They are no TTL, because the volatile-*
 -- policies evict what has one. KEYS[1] is a sorted set of these hashes, by when to sweep them.
 local index = KEYS[1]
+-- The last argument tells whether the client will wait for replicas.
+local awaits_replicas = table.remove(ARGV) == '1'
 local clock = redis.call('TIME')
 local micros = clock[1] * 1000000 + clock[2]
 local now = math.floor(micros / 1000)
