@@ -9,8 +9,9 @@ from typing import Any
 from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_dlock import policy, promises
+from celery_dlock import policy, promises, queued
 from celery_dlock.claims import DONE, signed_by
+from celery_dlock.context import warn_once
 from celery_dlock.delivery import Delivery
 from celery_dlock.errors import LockLost, LockTimeout, StoreUnavailable, TaskSkipped
 from celery_dlock.locking.blocking import Turns
@@ -18,7 +19,7 @@ from celery_dlock.locking.events import emit
 from celery_dlock.locking.hold import Hold
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.interrupt import run_interruptibly
-from celery_dlock.locking.label import as_finishing, write_label
+from celery_dlock.locking.label import as_finishing, label_id, write_label
 from celery_dlock.options import Options
 from celery_dlock.policy import Action, Verdict
 from celery_dlock.runtime import runtime_of
@@ -48,15 +49,27 @@ class Attempt:
         self.task, self.delivery = task, delivery
 
     def prepare(self, args: Any, kwargs: Any, key: str = "") -> None:
-        task, delivery = self.task, self.delivery
-        self.options: Options = task.lock_options
+        """What is raised here is the fault of the call, and not of the store."""
+        task, delivery, header = self.task, self.delivery, self.delivery.header
+        self.options: Options = task.lock_options.for_call(header.policy, delivery.has_dependents)
         self.settings, self.keeper = runtime_of(task.app)
-        self.key = key or self.options.keys.key(args, kwargs)
-        self._label = write_label(task.name, delivery.id, delivery.identity, delivery.header.call)
+        self._context = context = self.options.header_rules.context_of(delivery.custom_headers)
+        self.key = key or self.options.keys.key(args, kwargs, delivery.custom_headers)
+        self._label = write_label(task.name, delivery.id, delivery.identity, header.call, context)
 
     def bid(self, rank: str = "", waited: float = 0, *, look_only: bool = False) -> Verdict | None:
-        """Ask for the key once. None if it is ours."""
+        """Ask for the key. None if it is ours."""
         options, delivery = self.options, self.delivery
+        verdict = self._bid(options, rank, waited, look_only)
+        if verdict and verdict.action is Action.SKIP and delivery.header.call:
+            if not queued.withdraw(self.keeper.store, delivery.header, label_id(delivery.id)):
+                options = options.for_call("wait")
+            # Again, for a send that came after the holder's end and was dropped for this call.
+            verdict = self._bid(options, rank, waited, look_only)
+        return verdict
+
+    def _bid(self, options: Options, rank: str, waited: float, look_only: bool) -> Verdict | None:
+        delivery, context = self.delivery, self._context
         barriers = policy.barriers(options, delivery, self.task.acks_late)
         while True:
             if look_only:
@@ -67,9 +80,9 @@ class Attempt:
                 return None
             if look_only and not answer.claims and len(answer.holders) < options.limit:
                 return Verdict(Action.FOLLOW, self.key)
-            passed = [c.name for c in answer.claims.values() if policy.passes(delivery, c)]
+            passed = [c.name for c in answer.claims.values() if policy.passes(delivery, context, c)]
             if not passed:
-                return policy.judge(options, delivery, self.key, answer, has_waited=bool(rank))
+                return policy.judge(options, delivery, context, self.key, answer, bool(rank))
             barriers = [name for name in barriers if name not in passed]
 
     def _acquire(self, rank: str, barriers: list[str], waited: float) -> Hold | View:
@@ -94,6 +107,8 @@ class Attempt:
             return
         options, who = self.options, (self.task.name, self.delivery.id)
         self.contended(verdict)
+        if verdict.differs_in:
+            warn_once(self.task.name, verdict.differs_in)
         timeout = None if options.policy == "skip" else options.wait_timeout
         with Turns(self.keeper.line, self.key, options.limit, timeout, *who) as turns:
             while verdict:

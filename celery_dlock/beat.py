@@ -9,6 +9,7 @@ from typing import Any
 from celery.schedules import crontab
 
 from celery_dlock.claims import TICK
+from celery_dlock.equality import ROUTING
 from celery_dlock.errors import LockError
 from celery_dlock.keys import Unstable, canonical, checked_key, digest
 from celery_dlock.locking.events import logger
@@ -16,7 +17,6 @@ from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.label import write_label
 from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Bid, Claim, Store, View
-from celery_dlock.unique import ROUTING
 
 CLOCK_ALLOWANCE = 600
 LONGEST_SEND = 30

@@ -12,6 +12,7 @@ from typing import Any
 import click
 from celery import Celery
 
+from celery_dlock import internals, promises
 from celery_dlock.claims import CLOSED, DONE, QUEUED, RETRY, SENDING, TICK, kind_of
 from celery_dlock.errors import LockError
 from celery_dlock.keys import checked_key
@@ -110,6 +111,15 @@ def check() -> None:
     for weakness in weaknesses:
         click.echo(f"warning     {weakness}")
     click.echo("Locking works.")
+
+
+def _free_purged() -> None:
+    with _app() as app:
+        app.loader.import_default_modules()
+        promises.free_purged(app)
+
+
+internals.after_purge_command(_free_purged)
 
 
 def _matches(status: KeyStatus, pattern: str) -> bool:

@@ -11,13 +11,19 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 
 def due_of(task: Task, options: Mapping[str, Any]) -> float:
     """As a timestamp, or 0 for at once, which no sender's clock can get wrong."""
-    return _timestamp(task, options.get("countdown") or options.get("eta")) or 0
+    due = _timestamp(task, options.get("countdown") or options.get("eta"))
+    return due if due and due > time() else 0
+
+
+def expiry_of(task: Task, options: Mapping[str, Any]) -> float:
+    """As a timestamp, or 0 for never."""
+    return _timestamp(task, options.get("expires", task.expires)) or 0
 
 
 def lifetime_of(task: Task, options: Mapping[str, Any], due: float) -> float:
     lifetime: float = max(due - time(), 0) + task.lock_options.unique_for
-    expiry = _timestamp(task, options.get("expires", task.expires))
-    return lifetime if expiry is None else max(min(lifetime, expiry - time()), 0.001)
+    expiry = expiry_of(task, options)
+    return max(min(lifetime, expiry - time()), 0.001) if expiry else lifetime
 
 
 def _timestamp(task: Task, when: float | str | datetime | None) -> float | None:

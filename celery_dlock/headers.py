@@ -1,6 +1,7 @@
 """The `dlock` header: what a message carries from its sender, and round through the broker."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from celery.signals import before_task_publish
 
 from celery_dlock.locking.hold import held_here
 from celery_dlock.locking.ids import new_id
+from celery_dlock.values import MAX_SECONDS
 
 NAME = "dlock"
 MAX_PREDECESSORS = 16
@@ -28,31 +30,62 @@ class Header(NamedTuple):
     tries: int = 0
     redelivered: bool = False
     rejections: int = 0
+    policy: str = ""
+    """The `on_contention` that this call was sent with."""
 
 
 NO_HEADER = Header()
-_TYPES = (str, list, str, str, str, int | float, int, bool, int)
 chosen: ContextVar[tuple[str, Header] | None] = ContextVar("dlock_header", default=None)
 """The header for the publish of this task id that is under way."""
+_ID = re.compile(r"[\w-]{1,100}", re.ASCII)
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, str) and _ID.fullmatch(value) is not None
+
+
+def is_count(value: object) -> bool:
+    return isinstance(value, int) and 0 <= value < 2**31
+
+
+# Anyone can write a message, so a field that we would not have written counts as absent.
+_IS_VALID: dict[str, Callable[[Any], bool]] = {
+    "send": _is_id,
+    "after": lambda owners: isinstance(owners, list) and all(map(_is_id, owners)),
+    "call": _is_id,
+    "key": lambda key: isinstance(key, str),
+    "rank": _is_id,
+    "waited": lambda seconds: isinstance(seconds, int | float) and 0 <= seconds <= MAX_SECONDS,
+    "tries": is_count,
+    "redelivered": lambda flag: isinstance(flag, bool),
+    "rejections": is_count,
+    "policy": _is_id,
+}
 
 
 def read_header(request: Mapping[str, Any]) -> Header:
+    fields = request.get(NAME)
     # Message protocol 1 nests the headers.
-    fields = request.get(NAME) or (request.get("headers") or {}).get(NAME)
+    if not fields and isinstance(nested := request.get("headers"), dict):
+        fields = nested.get(NAME)
     if not isinstance(fields, dict):
         return NO_HEADER
-    if len(fields) == 1 and isinstance(fields.get("send"), str):
-        return Header(fields["send"])
-    known = zip(Header._fields, _TYPES, strict=True)
-    return Header(**{n: fields[n] for n, kind in known if isinstance(fields.get(n), kind)})
+    header = Header(**{n: v for n, v in fields.items() if n in _IS_VALID and _IS_VALID[n](v)})
+    return header._replace(call="") if header.call and not header.key else header
 
 
 def rejections(request: Mapping[str, Any], header: Header) -> int:
     """A message that comes back from a dead-letter queue is meant to run again."""
-    if not (deaths := request.get("x-death")):
+    if not isinstance(deaths := request.get("x-death"), list):
         return header.rejections
-    count: int = sum(death.get("count", 1) for death in deaths if death.get("reason") == "rejected")
-    return count + header.rejections
+    rejected = [d for d in deaths if isinstance(d, dict) and d.get("reason") == "rejected"]
+    counts: list[int] = [death.get("count", 1) for death in rejected]
+    return sum(filter(is_count, counts)) + header.rejections
+
+
+def fields_of(header: Header) -> dict[str, Any]:
+    fields = {name: value for name, value in header._asdict().items() if value}
+    return fields | {"after": list(header.after)} if header.after else fields
 
 
 def publish_with(header: Header, task_id: str, publish: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,17 +96,20 @@ def publish_with(header: Header, task_id: str, publish: Any, /, *args: Any, **kw
         chosen.reset(token)
 
 
-def _stamp(headers: dict[str, Any], body: Any, **_: object) -> None:
+def _stamp(
+    headers: dict[str, Any], body: Any, properties: dict[str, Any] | None = None, **_: object
+) -> None:
     """Any task may be a locked one where it runs, so every message gets the header."""
     choice = chosen.get()
     if choice and choice[0] == (headers.get("id") or body["id"]):
-        fields = {name: value for name, value in choice[1]._asdict().items() if value}
-        if "after" in fields:
-            fields["after"] = list(fields["after"])
+        fields = fields_of(choice[1])
     else:
         fields = {"send": new_id()}
     if held := held_here():
         fields["after"] = [hold.owner for hold in islice(reversed(held.values()), MAX_PREDECESSORS)]
+    # Celery makes a property of any option that it does not know, also in `send_task`.
+    if properties and (policy := properties.pop("on_contention", None)):
+        fields["policy"] = str(policy).strip().lower()
     headers[NAME] = fields
 
 

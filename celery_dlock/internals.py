@@ -6,16 +6,18 @@ of their effect pin.
 What only a worker needs is imported where it is used, to spare the senders.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import wraps
 from queue import Empty
 from typing import Any
 
 from celery import Celery, Task, _state
+from celery.app.amqp import AMQP
 from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 from celery.local import Proxy
+from celery.signals import before_task_publish
 from celery.utils.functional import maybe_list
 from kombu.common import PREFETCH_COUNT_MAX
 
@@ -55,6 +57,35 @@ def trace_here(request: Any) -> tuple[bool, Any, float]:
 def context_of(request: Any) -> Any:
     """What `self.request` would be for a request in the main process."""
     return request._context
+
+
+def canvas_of(request: Any) -> Mapping[str, Any]:
+    """The links and the chord in a message's body."""
+    return embed if isinstance(embed := request._payload[2], dict) else {}
+
+
+def publishes_as_given(app: Celery, apply_async: Callable[..., Any]) -> bool:
+    """Whether only Celery's code, and our one receiver, stands between a send and the broker."""
+    return (
+        len(before_task_publish.receivers) == 1
+        and type(app.amqp) is AMQP
+        and _defined_in(apply_async) == Task.__module__
+        and _defined_in(app.send_task) == Celery.__module__
+    )
+
+
+def _defined_in(function: object) -> object:
+    """Unlike `__module__`, this tells a wrapper from the function that it wraps."""
+    return getattr(function, "__globals__", {}).get("__name__")
+
+
+def call_in(body: Any, headers: Mapping[str, Any], task_id: str) -> tuple[Any, Any] | None:
+    """The arguments in a message of either protocol, if it is the call with this id."""
+    if headers.get("id") == task_id:
+        return body[0], body[1]
+    if isinstance(body, dict) and body.get("id") == task_id:
+        return body["args"], body["kwargs"]
+    return None
 
 
 def reserve(request: Any) -> None:
@@ -132,7 +163,7 @@ def hand_back(consumer: Any, requests: Sequence[Any]) -> None:
 
 def validates_models(function: Any) -> bool:
     """Whether a task's function is under the wrapper of `pydantic=True`."""
-    while function and getattr(function, "__globals__", {}).get("__name__") != Celery.__module__:
+    while function and _defined_in(function) != Celery.__module__:
         function = getattr(function, "__wrapped__", None)
     return function is not None
 
@@ -175,6 +206,35 @@ def before_revoking(callback: Callable[[Celery, list[str]], None]) -> None:
         return revoke(control, task_id, *args, **kwargs)
 
     Control.revoke = observed
+
+
+def after_purging(callback: Callable[[Celery], None]) -> None:
+    """Nor for `control.purge`, which `celery worker --purge` uses too."""
+    from celery.app.control import Control
+
+    purge = Control.purge
+
+    @wraps(purge)
+    def observed(control: Control, *args: Any, **kwargs: Any) -> Any:
+        count = purge(control, *args, **kwargs)
+        callback(control.app)
+        return count
+
+    Control.purge = Control.discard_all = observed
+
+
+def after_purge_command(callback: Callable[[], None]) -> None:
+    """Nor for `celery purge`, which goes straight to the broker."""
+    from celery.bin.purge import purge as command
+
+    purge = command.callback
+
+    @wraps(purge)
+    def observed(*args: Any, **kwargs: Any) -> None:
+        purge(*args, **kwargs)
+        callback()
+
+    command.callback = observed
 
 
 def on_revoke_command(callback: Callable[[Celery, list[str]], None]) -> None:

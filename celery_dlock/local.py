@@ -24,7 +24,7 @@ def guard_body(task: Task) -> Callable[..., Any]:
         attempt = current.get()
         if attempt and attempt.task is task and attempt.expects_body:
             return attempt.run(body(), args, kwargs)
-        attempt = Attempt(task, Delivery(""))
+        attempt = Attempt(task, Delivery.of_local_call(task.app, {}))
         try:
             attempt.prepare(args, kwargs)
             attempt.block()
@@ -53,7 +53,7 @@ def apply(
     task: Task, run: Callable[..., Any], args: Any, kwargs: Any, options: dict[str, Any]
 ) -> Any:
     options["task_id"] = task_id = options.get("task_id") or uuid()
-    attempt = Attempt(task, Delivery(task_id, retries=options.get("retries") or 0))
+    attempt = Attempt(task, Delivery.of_local_call(task.app, options))
     try:
         try:
             attempt.prepare(args or (), kwargs or {})

@@ -2,13 +2,14 @@
 
 import difflib
 import inspect
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from celery import Task
 
 from celery_dlock import values
 from celery_dlock.claims import CLOSED, RETRY
+from celery_dlock.context import HeaderRules
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import Keys, digest
 
@@ -33,18 +34,36 @@ LEASE_NAMES = ("lock_timeout", "dlock_lease")
 @dataclass(frozen=True)
 class Options:
     keys: Keys
+    header_rules: HeaderRules
     policy: str
+    is_policy_given: bool
     wait_timeout: float | None
     retry_delay: float
     retry_delay_max: float
     limit: int
     min_hold: float
-    unique: bool
+    unique: bool | Literal["key"]
     unique_for: float
     interrupts: bool
-    retry_claim: str
-    """The name of the claim that keeps the key for the task's own retry, if it makes one."""
-    closed_claim: str
+    tag: str
+    """Stands for the task in the names of its claims."""
+
+    @property
+    def retry_claim(self) -> str:
+        """The name of the claim that keeps the key for the task's own retry, if it makes one."""
+        return f"{RETRY}-{self.tag}" if self.policy == "skip" and self.limit == 1 else ""
+
+    @property
+    def closed_claim(self) -> str:
+        return f"{CLOSED}-{self.tag}"
+
+    def for_call(self, policy: str, has_dependents: bool = False) -> "Options":
+        """Under the policy that a call was sent with, or else that which its canvas needs."""
+        if not policy:
+            policy = "wait" if has_dependents and not self.is_policy_given else self.policy
+        elif policy not in POLICIES:
+            policy = "wait"
+        return self if policy == self.policy else replace(self, policy=policy)
 
 
 def body_of(task: Task) -> Any:
@@ -70,30 +89,32 @@ def _read(task: Task) -> Options:
     if task.lock_args is not None and task.lock_key is not None:
         raise ConfigurationError("lock_key replaces the arguments in the key: drop lock_args.")
     as_json = task.serializer == "json"
-    keys = Keys(task.name, task.run, _lock_args(task.lock_args), _lock_key(task), as_json)
+    lock_args = None if task.lock_args is None else values.names("lock_args", task.lock_args)
+    rules = HeaderRules(task.app.conf)
+    keys = Keys(task.name, task.run, lock_args, _lock_key(task), as_json, rules.in_key)
     if task.on_contention is None and keys.is_shared:
         raise ConfigurationError(
             "unequal calls can share its key, so set on_contention to 'wait' or 'retry' "
             "(all of them run) or to 'skip' (a call that finds the key taken is dropped)."
         )
-    policy = "skip" if task.on_contention is None else task.on_contention
-    policy = values.choice("on_contention", policy, POLICIES)
+    policy = "skip" if task.on_contention is None else checked_policy(task.on_contention)
     limit = values.count("lock_limit", task.lock_limit)
     timeout, tag = task.lock_wait_timeout, digest(task.name)[:16]
     on_lost = values.choice("on_lock_lost", task.on_lock_lost, ("interrupt", "continue"))
     options = Options(
         keys,
+        rules,
         policy,
+        task.on_contention is not None,
         None if timeout is None else values.seconds("lock_wait_timeout", timeout),
         values.seconds("lock_retry_delay", task.lock_retry_delay, least=0.001),
         values.seconds("lock_retry_delay_max", task.lock_retry_delay_max, least=0.001),
         limit,
         values.seconds("lock_min_hold", task.lock_min_hold or 0),
-        values.flag("unique", task.unique),
+        _unique(task.unique),
         values.seconds("unique_for", task.unique_for, least=0.001),
         on_lost == "interrupt",
-        f"{RETRY}-{tag}" if policy == "skip" and limit == 1 else "",
-        f"{CLOSED}-{tag}",
+        tag,
     )
     if options.min_hold and options.limit > 1:
         raise ConfigurationError("lock_min_hold needs a lock_limit of 1.")
@@ -121,14 +142,17 @@ def _is_method(value: object) -> bool:
     return inspect.isfunction(value) and [*inspect.signature(value).parameters][:1] == ["self"]
 
 
-def _lock_args(names: Any) -> list[str] | None:
-    if names is None:
-        return None
-    if isinstance(names, str):
-        return names.replace(",", " ").split()
-    if isinstance(names, list | tuple | set | frozenset) and all(isinstance(n, str) for n in names):
-        return list(names)
-    raise values.refuse("lock_args", "a list of argument names", names)
+def checked_policy(policy: object) -> str:
+    return values.choice("on_contention", policy, POLICIES)
+
+
+def _unique(value: object) -> bool | Literal["key"]:
+    if isinstance(value, str) and value.strip().lower() == "key":
+        return "key"
+    try:
+        return values.flag("unique", value)
+    except ConfigurationError:
+        raise values.refuse("unique", "True, False or 'key'", value) from None
 
 
 def _lock_key(task: Task) -> Any:

@@ -1,11 +1,13 @@
 """Which claims bar a call, and what becomes of one that does not get its key."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from celery_dlock.claims import CLOSED, DONE, kind_of, signer_of
+from celery_dlock.claims import CLOSED, DONE, RETRY, kind_of, signer_of
+from celery_dlock.context import CallContext, differences
 from celery_dlock.delivery import Delivery
-from celery_dlock.locking.label import read_label
+from celery_dlock.locking.label import Label, read_label
 from celery_dlock.obstacles import describe
 from celery_dlock.options import Options
 from celery_dlock.stores.base import Claim, View
@@ -28,14 +30,26 @@ class Verdict(NamedTuple):
     key: str
     reason: str = ""
     closed_for: float = 0
+    differs_in: Sequence[str] = ()
+    """The headers that alone keep the call from being skipped."""
 
 
-def judge(options: Options, delivery: Delivery, key: str, view: View, has_waited: bool) -> Verdict:
+def judge(
+    options: Options,
+    delivery: Delivery,
+    context: CallContext,
+    key: str,
+    view: View,
+    has_waited: bool,
+) -> Verdict:
     chosen, reason = Action[options.policy.upper()], describe(view)
     if any(kind_of(name) == DONE for name in view.claims):
         return Verdict(Action.DROP, key)
     if view.claims:
-        return Verdict(chosen, key, reason, max(claim.ttl for claim in view.claims.values()))
+        verdict = Verdict(chosen, key, reason, max(claim.ttl for claim in view.claims.values()))
+        return _spare_other_contexts(
+            verdict, context, [signer_of(c)[1] for c in view.claims.values()]
+        )
     labels = [(holder.owner, read_label(holder.label)) for holder in view.holders]
     ahead = [who for owner, who in labels if who.finishing or delivery.succeeds(owner, who.id)]
     if any(label.task for label in ahead):
@@ -44,7 +58,15 @@ def judge(options: Options, delivery: Delivery, key: str, view: View, has_waited
     must_run = ahead or delivery.retries or len(labels) < options.limit
     if has_waited or (chosen is Action.SKIP and must_run):
         return Verdict(Action.WAIT, key, reason)
-    return Verdict(chosen, key, reason)
+    return _spare_other_contexts(Verdict(chosen, key, reason), context, [who for _, who in labels])
+
+
+def _spare_other_contexts(verdict: Verdict, context: CallContext, runs: list[Label]) -> Verdict:
+    """Another tenant's run is no reason to skip."""
+    if verdict.action is not Action.SKIP:
+        return verdict
+    names = min((differences(context, run.context) for run in runs), key=len)
+    return verdict._replace(action=Action.WAIT, differs_in=names) if names else verdict
 
 
 def barriers(options: Options, delivery: Delivery, acks_late: bool) -> list[str]:
@@ -60,13 +82,15 @@ def barriers(options: Options, delivery: Delivery, acks_late: bool) -> list[str]
     return names
 
 
-def passes(delivery: Delivery, barrier: Claim) -> bool:
+def passes(delivery: Delivery, context: CallContext, barrier: Claim) -> bool:
     kind = kind_of(barrier.name)
     if kind == DONE:
         # Without a send id, only the broker's word tells a copy from an id sent again.
         return not (delivery.header.send or delivery.redelivered or barrier.value == "copy")
     owner, label = signer_of(barrier)
-    if kind == CLOSED and label.id == delivery.id and owner not in delivery.header.after:
+    if kind == CLOSED and delivery.is_named(label.id) and owner not in delivery.header.after:
         # An id that is sent again on purpose is a fresh call.
         return label.attempt == delivery.identity and (delivery.redelivered or delivery.has_tried)
+    if kind == RETRY and differences(context, label.context):
+        return True
     return delivery.succeeds(owner, label.id)

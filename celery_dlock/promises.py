@@ -9,19 +9,18 @@ from contextlib import suppress
 
 from celery import Celery
 
-from celery_dlock.claims import POINTER, QUEUED, SENDING
+from celery_dlock import queued
+from celery_dlock.claims import POINTER, QUEUED, RETRY, SENDING, TERMS, kind_of
 from celery_dlock.delivery import Delivery
 from celery_dlock.errors import LockError, StoreUnavailable
-from celery_dlock.headers import Header
 from celery_dlock.keys import checked_key
+from celery_dlock.locking.events import logger
+from celery_dlock.locking.label import label_id
 from celery_dlock.options import Options
 from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Claim, Removal, Store
 
-
-def unique_names(header: Header) -> list[str]:
-    """In the order of removal: once the first is gone, the sender cannot write the second."""
-    return [f"{SENDING}-{header.send}", f"{QUEUED}-{header.call}"]
+PURGE_BATCH = 500
 
 
 def make(
@@ -41,9 +40,8 @@ def make(
 
 def removals(options: Options, delivery: Delivery) -> list[Claim]:
     """Of the claims that said this call was coming."""
-    claims = (
-        [Removal(name) for name in unique_names(delivery.header)] if delivery.header.call else []
-    )
+    header = delivery.header
+    claims = queued.removals(header, label_id(delivery.id)) if header.call else []
     if delivery.retries and options.retry_claim:
         claims.append(Removal(options.retry_claim))
     return claims
@@ -67,10 +65,29 @@ def free(app: Celery, task_ids: Iterable[str]) -> None:
             _free(store, task_id)
 
 
+def free_purged(app: Celery) -> None:
+    """A claim does not say where its message is, so a purge ends those of all queued calls."""
+    if not any(
+        getattr(task, "unique", False) and hasattr(type(task), "lock_options")
+        for task in app.tasks.values()
+    ):
+        return
+    try:
+        store = runtime_of(app).keeper.store
+        for key, view in list(store.survey()):
+            names = [name for name in view.claims if kind_of(name) in (SENDING, QUEUED, TERMS)]
+            # With its terms, because a sender may have written it since the survey.
+            names += [n.replace(TERMS, QUEUED, 1) for n in names if kind_of(n) == TERMS]
+            for start in range(0, len(names), PURGE_BATCH):
+                store.write(key, [Removal(name) for name in names[start : start + PURGE_BATCH]])
+    except LockError as error:
+        logger.warning("Sends may be dropped for purged calls, until unique_for is over. %s", error)
+
+
 def _free(store: Store, task_id: str) -> None:
     if pointer := store.read(_key_of(task_id), [POINTER]).claims.get(POINTER):
         key, *names = json.loads(pointer.value)
-        store.write(key, [Removal(name) for name in names])
+        store.write(key, [Removal(n, "" if kind_of(n) == RETRY else task_id) for n in names])
         store.write(_key_of(task_id), [Removal(POINTER)])
 
 

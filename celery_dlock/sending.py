@@ -3,14 +3,19 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from celery import Task
+from celery import Task, uuid
 
+from celery_dlock import internals
 from celery_dlock.attempt import Attempt, current
+from celery_dlock.context import custom_headers
 from celery_dlock.delivery import Delivery
 from celery_dlock.due import due_of, lifetime_of
+from celery_dlock.equality import fixed_route
 from celery_dlock.errors import ConfigurationError
-from celery_dlock.headers import Header, publish_with
-from celery_dlock.unique import send_unique
+from celery_dlock.headers import NAME, Header, fields_of, publish_with
+from celery_dlock.options import checked_policy
+from celery_dlock.producers import InterceptingProducer
+from celery_dlock.unique import send_once
 
 Publish = Callable[..., Any]
 
@@ -18,13 +23,81 @@ _CANVAS = ("task_id", "link", "link_error", "chord", "chain", "group_id")
 
 
 def send(task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
+    if policy := options.get("on_contention"):
+        options["on_contention"] = checked_policy(policy)
     attempt = current.get()
     if attempt and attempt.hold and _is_retry_of(attempt.delivery, options):
         return _send_retry(attempt, publish, args or (), kwargs or {}, options)
     # The attribute first, so that a task with a wrong option can still be sent.
     if task.unique and task.lock_options.unique and not any(map(options.get, _CANVAS)):
-        return send_unique(task, publish, args or (), kwargs or {}, options)
+        return _send_unique(task, publish, args or (), kwargs or {}, options)
     return publish(args, kwargs, **options)
+
+
+def _send_unique(
+    task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
+) -> Any:
+    ignored = bool(options.get("ignore_result", task.ignore_result))
+    if task.app.conf.task_always_eager or not (ignored or internals.shares_results(task.backend)):
+        return publish(args, kwargs, **options)
+    is_final = fixed_route(task) and internals.publishes_as_given(task.app, publish)
+    decide = _decide_at_once if is_final else _decide_at_publish
+    original, result = decide(task, publish, args, kwargs, options)
+    if original:
+        result = task.AsyncResult(original)
+        result.ignored = ignored
+    return result
+
+
+def _decide_at_once(
+    task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
+) -> tuple[str | None, Any]:
+    """Spares a duplicate the making of its message, which costs more than asking the store."""
+    result = None
+
+    def publish_as(task_id: str, header: Header) -> None:
+        nonlocal result
+        result = publish_with(
+            header, task_id, publish, args, kwargs, **options | {"task_id": task_id}
+        )
+
+    headers = custom_headers(options.get("headers") or {})
+    return send_once(task, args, kwargs, options, headers, publish_as), result
+
+
+def _decide_at_publish(
+    task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
+) -> tuple[str | None, Any]:
+    """An app's `send_task` or a publish receiver may add a tenant, so look at the message."""
+    app, task_id, original = task.app, uuid(), None
+
+    def intercept(body: Any, headers: dict[str, Any], to_broker: Callable[[], object]) -> None:
+        nonlocal original
+
+        def publish_as(_: str, header: Header) -> None:
+            headers[NAME] = headers.get(NAME, {}) | fields_of(header)
+            to_broker()
+
+        if call := internals.call_in(body, headers, task_id):
+            original = send_once(task, *call, options, custom_headers(headers), publish_as, task_id)
+        # What follows a dropped call is its `task-sent` event.
+        elif not original:
+            to_broker()
+
+    given = options.get("producer") or options.get("publisher")
+    if connection := options.pop("connection", None):
+        given = app.amqp.Producer(connection, auto_declare=False)
+    with app.producer_or_acquire(given) as producer:
+        ours = {"task_id": task_id, "producer": InterceptingProducer(producer, intercept)}
+        result = publish(args, kwargs, **options | ours)
+    # Whoever collects a task's children would wait for ever for one that was not sent.
+    if (
+        original
+        and (parent := app.current_worker_task)
+        and parent.request.children[-1:] == [result]
+    ):
+        parent.request.children.pop()
+    return original, result
 
 
 def _is_retry_of(delivery: Delivery, options: Mapping[str, Any]) -> bool:
@@ -36,10 +109,12 @@ def _send_retry(
     attempt: Attempt, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> Any:
     # With the same send id, the retries that two copies schedule are copies of each other.
-    header = Header(attempt.delivery.header.send)
+    header = Header(attempt.delivery.header.send, policy=attempt.delivery.header.policy)
     result = publish_with(header, attempt.delivery.id, publish, args, kwargs, **options)
     try:
-        same_key = attempt.options.keys.key(args, kwargs) == attempt.key
+        same_key = (
+            attempt.options.keys.key(args, kwargs, attempt.delivery.custom_headers) == attempt.key
+        )
     except ConfigurationError:
         same_key = False
     due = due_of(attempt.task, options)

@@ -82,11 +82,11 @@ def read_settings(app: Celery, url: str = "") -> Settings:
 
 def _refuse_misspellings(conf: Any) -> None:
     """With a misspelt `dlock_url`, this app would lock on another server than its peers."""
-    unset = [name.removeprefix("dlock_") for name in NAMES if conf.get(name) is None]
+    known = [name.removeprefix("dlock_") for name in NAMES]
     for given in conf:
         ours = re.fullmatch("(?:celery_)?dlock_(.*)", str(given).lower())
-        close = ours and difflib.get_close_matches(ours[1], unset, n=1, cutoff=0.65)
-        if close and conf.get(given) not in (None, ""):
+        close = ours and difflib.get_close_matches(ours[1], known, n=1, cutoff=0.65)
+        if close and conf.get(f"dlock_{close[0]}") is None and conf.get(given) not in (None, ""):
             raise ConfigurationError(
                 f"Celery does not read the setting {given}. Did you mean dlock_{close[0]}? "
                 f"It is CELERY_DLOCK_{close[0].upper()} only if the app has namespace='CELERY'."

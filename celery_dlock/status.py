@@ -8,13 +8,26 @@ from celery import Celery
 from celery.canvas import Signature
 
 from celery_dlock import internals
-from celery_dlock.claims import CLOSED, POINTER, QUEUED, RETRY, kind_of, read_queued, signer_of
+from celery_dlock.claims import (
+    ALIVE,
+    CLOSED,
+    POINTER,
+    QUEUED,
+    RETRY,
+    TERMS,
+    kind_of,
+    read_queued,
+    signer_of,
+)
+from celery_dlock.delivery import Delivery
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import checked_key
 from celery_dlock.locking.label import read_label
 from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Claim, Holder, View
 from celery_dlock.task import LockedTask
+
+_BOOKKEEPING = (POINTER, TERMS, ALIVE)
 
 
 @dataclass(frozen=True)
@@ -69,13 +82,14 @@ def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
         return app or internals.current_app(), checked_key(call)
     if not isinstance(call, Signature) or not isinstance(call.type, LockedTask):
         raise ConfigurationError("Give a key as text, or a locked task's call such as task.s(42).")
-    return call.type.app, call.type.lock_options.keys.key(call.args, call.kwargs)
+    headers = Delivery.of_local_call(call.type.app, call.options).custom_headers
+    return call.type.app, call.type.lock_options.keys.key(call.args, call.kwargs, headers)
 
 
 def all_keys(app: Celery) -> Iterator[KeyStatus]:
     for key, view in runtime_of(app).keeper.store.survey():
-        if any(view._replace(claims={n: c for n, c in view.claims.items() if n != POINTER})):
-            yield status_of(key, view)
+        if (status := status_of(key, view)).claims or view.holders or view.line:
+            yield status
 
 
 def status_of(key: str, view: View) -> KeyStatus:
@@ -85,7 +99,8 @@ def status_of(key: str, view: View) -> KeyStatus:
         for place in places
         for task, id in place.next
     ]
-    claims = sorted(map(_claim, view.claims.values()), key=lambda c: (c.kind, c.expires_in))
+    shown = [claim for claim in view.claims.values() if kind_of(claim.name) not in _BOOKKEEPING]
+    claims = sorted(map(_claim, shown), key=lambda c: (c.kind, c.expires_in))
     waiting = sum(place.waiting for place in places)
     return KeyStatus(key, list(map(_holder, view.holders)), waiting, waiters, claims)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from celery import Celery, Task
 from celery.exceptions import OperationalError, Reject
@@ -31,7 +31,7 @@ class LockedTask(Task):  # type: ignore[misc]
     lock_retry_delay_max: float | timedelta = 60
     lock_limit: int = 1
     lock_min_hold: float | timedelta = 0
-    unique: bool = False
+    unique: bool | Literal["key"] = False
     unique_for: float | timedelta = timedelta(minutes=5)
     on_lock_lost: str = "interrupt"
 

@@ -7,6 +7,7 @@ from types import TracebackType
 from celery.canvas import Signature
 
 from celery_dlock import runtime
+from celery_dlock.context import ANY_CONTEXT
 from celery_dlock.errors import LockError, StoreUnavailable
 from celery_dlock.locking.hold import Hold
 from celery_dlock.locking.ids import new_id
@@ -68,7 +69,8 @@ class FakeLocks:
         """Someone else holds the key: every place of it, for a call with a `lock_limit`."""
         key = resolve(call, None)[1]
         limit = 1 if isinstance(call, str) else call.type.lock_options.limit
-        bids = [Bid(key, new_id(), limit, write_label("a test", "other")) for _ in range(limit)]
+        label = write_label("a test", "other", context=ANY_CONTEXT)
+        bids = [Bid(key, new_id(), limit, label) for _ in range(limit)]
         try:
             if not all(isinstance(self._store.acquire(bid), int) for bid in bids):
                 raise LockError(f"{key!r} is held already.")

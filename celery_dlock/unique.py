@@ -1,115 +1,188 @@
 """Drops a duplicate when it is sent. When in doubt, send: the worker still excludes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache, partial
-from time import monotonic, time
+from functools import cached_property
+from time import monotonic, sleep, time
 from typing import Any
 
 from celery import Task, uuid
-from celery.app.routes import MapRoute
 
-from celery_dlock import internals, promises
-from celery_dlock.claims import QUEUED, queued_value, read_queued
-from celery_dlock.due import due_of, lifetime_of
+from celery_dlock import promises, queued, revokes
+from celery_dlock.attempt import current
+from celery_dlock.claims import QUEUED, queued_value
+from celery_dlock.due import due_of, expiry_of, lifetime_of
+from celery_dlock.equality import call_digests
 from celery_dlock.errors import ConfigurationError, StoreUnavailable
-from celery_dlock.headers import Header, publish_with
-from celery_dlock.keys import Unstable, digest
+from celery_dlock.headers import Header
+from celery_dlock.keys import Headers, Unstable
 from celery_dlock.locking.hold import held_here
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.label import read_label
-from celery_dlock.options import Options
+from celery_dlock.queued import Queued, Terms, terms_claim
 from celery_dlock.runtime import runtime_of
-from celery_dlock.stores.base import Claim, Removal, Store
+from celery_dlock.stores.base import Claim, Removal, Store, View
 
-ROUTING = ("queue", "exchange", "routing_key")
+PUBLISH_WITHIN = 5
+"""How long equal sends wait for the outcome of a publish, whose sender may have died."""
+LONGEST_PAUSE = 0.02
+SIMULTANEOUS_WITHIN = 1.0
+
+Publish = Callable[[str, Header], object]
+"""Publishes the call with this task id and header."""
+
 _avoid_until: dict[Store, float] = {}
 
 
-def send_unique(
-    task: Task, publish: Callable[..., Any], args: Any, kwargs: Any, options: dict[str, Any]
-) -> Any:
-    send = partial(publish, args, kwargs, **options)
-    ignored = bool(options.get("ignore_result", task.ignore_result))
-    if task.app.conf.task_always_eager or not (ignored or internals.shares_results(task.backend)):
-        return send()
-    keeper, due, started = runtime_of(task.app).keeper, due_of(task, options), monotonic()
-    store = keeper.store
-    if started < _avoid_until.get(store, 0):
-        return send()
-    try:
-        key = task.lock_options.keys.key(args, kwargs)
-        call = _call_digest(task, key, args, kwargs, options, ignored)
-        is_successor = (keeper, key) in held_here()
-        if not is_successor and (original := _original(store, task.lock_options, key, call, due)):
-            result = task.AsyncResult(original)
-            result.ignored = ignored
-            return result
-        promise = _Promise(store, key, call, due, lifetime_of(task, options, due))
-    except (Unstable, ConfigurationError):
-        return send()
-    except StoreUnavailable:
-        # A stalled store may take a fifth of a sender's time, and no more.
-        _avoid_until[store] = monotonic() + 4 * (monotonic() - started)
-        return send()
-    return promise.publish(send)
-
-
-class _Promise:
-    """Says `sending` at once, and `queued` only after a publish that has succeeded."""
-
-    def __init__(self, store: Store, key: str, call: str, due: float, lifetime: float) -> None:
-        self._store, self._id = store, uuid()
-        self._header = Header(new_id(), call=call, key=key)
-        self._sending, queued = names = promises.unique_names(self._header)
-        self._queued = Claim(queued, queued_value(due, self._id), lifetime)
-        sending = Claim(self._sending, self._id, lifetime)
-        promises.make(store, self._id, key, [sending], names, lifetime)
-
-    def publish(self, send: Callable[..., Any]) -> Any:
-        claims = [Removal(self._sending)]
+def send_once(
+    task: Task,
+    args: Any,
+    kwargs: Any,
+    options: Mapping[str, Any],
+    headers: Headers,
+    publish: Publish,
+    task_id: str = "",
+) -> str | None:
+    """Publish a call, or return the id of an original that will serve it."""
+    store, started, send = runtime_of(task.app).keeper.store, monotonic(), None
+    if started >= _avoid_until.get(store, 0):
         try:
-            result = publish_with(self._header, self._id, send, task_id=self._id)
-            claims.append(self._queued)
-            return result
-        finally:
-            # A worker that has started the call already has removed `sending`.
-            with suppress(StoreUnavailable):
-                self._store.write(self._header.key, claims, provided={self._sending: self._id})
-
-
-def _call_digest(
-    task: Task, key: str, args: Any, kwargs: Any, options: dict[str, Any], ignored: bool
-) -> str:
-    if any(map(options.get, ROUTING)) or not (where := _fixed_route(task)):
-        where = _route(task, args, kwargs, options)
-    fingerprint = task.lock_options.keys.fingerprint(key, args, kwargs)
-    return digest(f"{task.name} {where} {ignored} {fingerprint}")
-
-
-@cache
-def _fixed_route(task: Task) -> str | None:
-    """Routing costs as much as the trip to the store, and only a function can vary it."""
-    routers = task.app.amqp.router.routes
-    return _route(task, (), {}, {}) if all(isinstance(r, MapRoute) for r in routers) else None
-
-
-def _route(task: Task, args: Any, kwargs: Any, options: dict[str, Any]) -> str:
-    wishes = {name: getattr(task, name, None) for name in ROUTING} | options
-    wishes = {name: value for name, value in wishes.items() if value is not None}
-    route = task.app.amqp.router.route(wishes, task.name, args, kwargs, task)
-    return str([getattr(part, "name", part) for part in map(route.get, ROUTING)])
-
-
-def _original(store: Store, options: Options, key: str, call: str, due: float) -> str | None:
-    name = f"{QUEUED}-{call}"
-    view = store.read(key, [name])
-    if claim := view.claims.get(name):
-        original_due, task_id = read_queued(claim)
-        if (due or time()) >= original_due:
-            return task_id
-    if options.policy == "skip":
-        for label in (read_label(holder.label) for holder in view.holders):
-            if label.call == call and not label.finishing:
-                return label.id
+            candidate = _Send(task, args, kwargs, options, headers, task_id)
+            if original := candidate.find_original_or_claim():
+                return original
+            send = candidate
+        except (Unstable, ConfigurationError, TimeoutError):
+            pass
+        except StoreUnavailable:
+            # A stalled store may take a fifth of a sender's time, and no more.
+            _avoid_until[store] = monotonic() + 4 * (monotonic() - started)
+    if send:
+        send.publish(publish)
+    else:
+        publish(task_id or uuid(), Header(new_id()))
     return None
+
+
+class _Send:
+    def __init__(
+        self,
+        task: Task,
+        args: Any,
+        kwargs: Any,
+        options: Mapping[str, Any],
+        headers: Headers,
+        task_id: str,
+    ) -> None:
+        self._task, self._options, self._given_id = task, options, task_id
+        keeper = runtime_of(task.app).keeper
+        self._store = keeper.store
+        self._key = task.lock_options.keys.key(args, kwargs, headers)
+        self._calls = call_digests(task, self._key, args, kwargs, options, headers)
+        self._may_be_skipped = (options.get("on_contention") or task.lock_options.policy) == "skip"
+        self._is_successor = (keeper, self._key) in held_here()
+        self._due, self._expires = due_of(task, options), expiry_of(task, options)
+        self._call = self._calls.delayed if self._due else self._calls.immediate
+
+    @cached_property
+    def _id(self) -> str:
+        return self._given_id or uuid()
+
+    @cached_property
+    def _header(self) -> Header:
+        return Header(new_id(), call=self._call, key=self._key)
+
+    def find_original_or_claim(self) -> str | None:
+        """The id of a call that will serve this one, or None once this one may be published."""
+        names = [name for call in self._calls for name in queued.names_of(call)]
+        give_up, pause = monotonic() + PUBLISH_WITHIN + 1, 0.001
+        while monotonic() < give_up:
+            view = self._store.read(self._key, names)
+            if running := self._running_original(view):
+                return running
+            found = {call: Queued(self._key, call, view.claims) for call in self._calls}
+            if original := next(filter(self._is_served_by, found.values()), None):
+                if self._rely_on(original):
+                    return original.id
+            elif self._claim(found[self._call]):
+                return None
+            sleep(pause)
+            pause = min(2 * pause, LONGEST_PAUSE)
+        raise TimeoutError
+
+    def _running_original(self, view: View) -> str | None:
+        if self._may_be_skipped and not (self._due or self._is_successor):
+            for label in (read_label(holder.label) for holder in view.holders):
+                if label.call in self._calls and not label.finishing:
+                    return label.id
+        return None
+
+    def _is_served_by(self, other: Queued) -> bool:
+        if not other.id or other.terms.is_publishing or revokes.is_pending(other.id):
+            return False
+        now = time()
+        due, other_due = max(self._due, now), max(other.due, now)
+        if other_due > due + _leeway(due - now):
+            return False
+        expires = self._expires
+        if self._continues_a_loop():
+            # The other call is the loop's next turn, and needs only as much time to start.
+            expires = expires and expires - (due - other_due)
+        elif due - other_due > self._task.lock_options.unique_for:
+            return False
+        if other.terms.expires and not 0 < expires <= other.terms.expires + _leeway(expires - now):
+            return False
+        return other.is_coming(self._store)
+
+    def _continues_a_loop(self) -> bool:
+        attempt = current.get()
+        return self._is_successor and attempt is not None and attempt.task is self._task
+
+    def _rely_on(self, original: Queued) -> bool:
+        """The run under way is no reason to skip this send, so it must not skip the original."""
+        must_run = self._may_be_skipped and (self._is_successor or self._due)
+        return not must_run or original.terms.must_run or original.amend(self._store, must_run=True)
+
+    def _claim(self, former: Queued) -> bool:
+        """Become the one sender of this call. That lapses soon if we die before the publish."""
+        if former.terms.is_publishing and former.id != self._id:
+            return False
+        sending, *_ = names = queued.all_names(self._header)
+        self._lifetime = lifetime_of(self._task, self._options, self._due)
+        self._epoch = self._store.epoch(self._key)
+        claims = [
+            Claim(sending, self._id, self._lifetime),
+            Removal(f"{QUEUED}-{self._call}"),
+            terms_claim(self._call, self._id, Terms(is_publishing=True), PUBLISH_WITHIN),
+        ]
+        if not former.replace(self._store, claims):
+            return False
+        promises.make(self._store, self._id, self._key, [], names, self._lifetime)
+        return True
+
+    def publish(self, publish: Publish) -> None:
+        """Only a message that the broker has taken stands for others."""
+        is_queued = False
+        try:
+            publish(self._id, self._header)
+            with suppress(StoreUnavailable):
+                is_queued = self._say_queued()
+        finally:
+            if not is_queued:
+                with suppress(StoreUnavailable):
+                    self._store.write(self._key, queued.removals(self._header, self._id))
+
+    def _say_queued(self) -> bool:
+        sending, name, _ = queued.all_names(self._header)
+        terms = Terms(expires=self._expires, epoch=self._epoch)
+        claims = [
+            Removal(sending),
+            Claim(name, queued_value(self._due, self._id), self._lifetime),
+            terms_claim(self._call, self._id, terms, self._lifetime + queued.TERMS_OUTLIVE_BY),
+        ]
+        # A worker that has started the call already has removed `sending`.
+        return self._store.write(self._key, claims, provided={sending: self._id})
+
+
+def _leeway(seconds_from_now: float) -> float:
+    """Equal sends with a relative time, such as a countdown, never name quite the same instant."""
+    return min(seconds_from_now / 10, SIMULTANEOUS_WITHIN)

@@ -40,6 +40,14 @@ def flag(name: str, value: object) -> bool:
     return result
 
 
+def names(name: str, value: object) -> list[str]:
+    if isinstance(value, str):
+        return value.replace(",", " ").split()
+    if isinstance(value, list | tuple | set | frozenset) and all(isinstance(n, str) for n in value):
+        return list(value)
+    raise refuse(name, "a list of names", value)
+
+
 def choice(name: str, value: object, choices: Collection[str]) -> str:
     text = value.strip().lower() if isinstance(value, str) else ""
     if text not in choices:

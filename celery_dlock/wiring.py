@@ -5,7 +5,7 @@ from weakref import WeakSet
 
 from celery import Celery, signals
 
-from celery_dlock import beat, internals, promises
+from celery_dlock import beat, internals, promises, revokes
 
 _apps: WeakSet[Celery] = WeakSet()
 
@@ -20,12 +20,13 @@ def install(app: Celery) -> None:
 @cache
 def _install_once() -> None:
     internals.before_revoking(_free_revoked)
+    internals.after_purging(promises.free_purged)
     signals.worker_process_init.connect(_join_supervisor, weak=False)
 
 
 def _free_revoked(app: Celery, task_ids: list[str]) -> None:
     if app in _apps:
-        promises.free(app, task_ids)
+        revokes.free(app, task_ids)
 
 
 def _join_supervisor(**_: object) -> None:

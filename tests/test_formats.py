@@ -51,6 +51,15 @@ def test_the_default_key(args, kwargs, text):
     assert key == f"app.sync:{digest(text)}"
 
 
+def test_a_key_with_headers():
+    keys = Keys("app.sync", sync, None, None, True, {"org", "user"})
+    text = '"account":42;{"org":"a"}'
+    assert keys.key([42], {}, {"Org": "a", "other": 1}) == f"app.sync:{digest(text)}"
+    assert keys.key([42], {}, {"other": 1}) == Keys("app.sync", sync, None, None, True).key(
+        [42], {}
+    )
+
+
 def digest(text):
     return sha256(text.encode()).hexdigest()[:32]
 
@@ -100,7 +109,8 @@ def test_headers_labels_and_claims_of_a_real_call(site):
     queue, tag = site.conf["task_default_queue"], digest("work")[:16]
 
     def claims():
-        return {(k, n): c.value for k, view in site.store.survey() for n, c in view.claims.items()}
+        found = {(k, n): c.value for k, view in site.store.survey() for n, c in view.claims.items()}
+        return {(key, name): value for (key, name), value in found.items() if name != "alive"}
 
     # In a context of its own, which holds no lock that another test left behind.
     result = Context().run(site.send, gate="go", retry=[600])
@@ -110,7 +120,10 @@ def test_headers_labels_and_claims_of_a_real_call(site):
     assert header == {"send": send, "call": call, "key": "k"}
     assert claims() == {
         ("k", f"queued-{call}"): f"0 {result.id}",
-        (f"id:{result.id}", "pointer"): json.dumps(["k", f"sending-{send}", f"queued-{call}"]),
+        ("k", f"terms-{call}"): f'{{"epoch": "{site.store.epoch("k")}"}} {result.id}',
+        (f"id:{result.id}", "pointer"): json.dumps(
+            ["k", f"sending-{send}", f"queued-{call}", f"terms-{call}"]
+        ),
     }
 
     site.worker()
@@ -129,6 +142,13 @@ def test_headers_labels_and_claims_of_a_real_call(site):
         ("k", f"retry-{tag}"): f"{holder.owner} {holder.label}",
         (f"id:{result.id}", "pointer"): json.dumps(["k", f"retry-{tag}"]),
     }
+
+
+def test_a_queued_claim_without_terms_stands_for_equal_sends(site):
+    site.options(unique=True)
+    call = digest(f"""work {[site.conf["task_default_queue"], None, None]} False "key":"k\"""")
+    site.store.write("k", [Claim(f"queued-{call}", "0 original", 60)])
+    assert site.send().id == "original"
 
 
 def test_the_claim_of_a_tick(site):

@@ -64,7 +64,7 @@ def test_untidy_options_work_like_clean_ones():
         ({"lock_limit": 2, "lock_min_hold": 1}, "lock_limit of 1"),
         ({"lock_wait_timeout": "soon"}, "lock_wait_timeout must be seconds"),
         ({"lock_retry_delay": float("nan")}, "lock_retry_delay must be seconds"),
-        ({"unique": "perhaps"}, "unique must be True or False"),
+        ({"unique": "perhaps"}, "unique must be True, False or 'key'"),
         ({"unique_on": ["one"]}, "another library's option"),
         ({"lock_timeout": 60}, "dlock_lease for a dead holder"),
         ({"on_contension": "wait"}, "Did you mean on_contention"),

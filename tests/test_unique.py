@@ -1,16 +1,26 @@
 """`unique=True`: duplicates are dropped when they are sent."""
 
 import multiprocessing
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 from celery import chain
 from celery.signals import after_task_publish
+from kombu import Producer
 from kombu.exceptions import OperationalError
 
+from celery_dlock import context
 from harness.app import create_app
+from harness.clusters import Independent
 from harness.marks import on_both_stores, on_rabbitmq
 from harness.processes import until
 from harness.proxy import Proxy
+from harness.tenant_receiver import sending_for
 
 
 @pytest.fixture(autouse=True)
@@ -22,19 +32,208 @@ def queued(site):
     return site.broker.client.llen(site.conf["task_default_queue"])
 
 
+@pytest.fixture(params=["as given", "with a receiver"])
+def path(request):
+    """With a publish receiver, the decision waits for the finished message."""
+    with sending_for(None) if request.param == "with a receiver" else nullcontext():
+        yield
+
+
+def send_at_once(send, senders=10):
+    start = threading.Barrier(senders)
+
+    def race(_):
+        start.wait()
+        return send().id
+
+    with ThreadPoolExecutor(senders) as threads:
+        return set(threads.map(race, range(senders)))
+
+
 def send_many(folder, conf, count):
     work = create_app(folder, conf).tasks["work"]
-    return {work.delay("k").id for _ in range(count)}
+    return {work.delay(number // 100).id for number in range(count)}
 
 
 @on_both_stores
-def test_ten_thousand_equal_sends_make_one_message_for_each_racer_at_most(site):
+def test_equal_sends_from_many_processes_make_one_message(site):
     site.configure(dlock_lease=60)
     with multiprocessing.get_context("spawn").Pool(4) as senders:
-        ids = set().union(*senders.starmap(send_many, [(site.folder, site.conf, 2500)] * 4))
-    assert 1 <= len(ids) == queued(site) <= 4
+        ids = set().union(*senders.starmap(send_many, [(site.folder, site.conf, 1000)] * 4))
+    assert len(ids) == queued(site) == 10
     site.worker(slots=1)
     assert all(site.app.AsyncResult(id).get(30) for id in ids)
+
+
+@on_both_stores
+@pytest.mark.parametrize("options", [{}, {"countdown": 60, "expires": 120}])
+def test_equal_sends_from_many_threads_make_one_message(site, path, options):
+    site.configure(dlock_lease=60, result_backend=None)
+    send = site.work.apply_async
+    for key in range(10):
+        assert len(send_at_once(partial(send, [key], **options))) == 1
+    assert queued(site) == 10
+
+
+def test_equal_sends_make_one_message_on_redlock(site, folder):
+    with Independent(folder) as servers:
+        site.configure(dlock_url=servers.url, dlock_lease=60, result_backend=None)
+        send = site.work.delay
+        for key in range(10):
+            assert len(send_at_once(partial(send, key))) == 1
+    assert queued(site) == 10
+
+
+def test_no_send_is_dropped_for_one_whose_publish_then_fails(site, monkeypatch):
+    site.configure(result_backend=None)
+    publish, is_publishing, has_looked = Producer.publish, threading.Event(), threading.Event()
+
+    def fail_late(*args, **kwargs):
+        monkeypatch.setattr(Producer, "publish", publish)
+        is_publishing.set()
+        assert has_looked.wait(30)
+        raise OperationalError
+
+    monkeypatch.setattr(Producer, "publish", fail_late)
+    with ThreadPoolExecutor(1) as thread:
+        failing = thread.submit(site.send)
+        assert is_publishing.wait(30)
+        read = site.store.read
+        monkeypatch.setattr(site.store, "read", lambda *a: (read(*a), has_looked.set())[0])
+        site.send()
+        assert isinstance(failing.exception(), OperationalError)
+    assert queued(site) == 1
+
+
+def test_a_sender_that_dies_before_its_publish_costs_no_call(site):
+    def die(folder, conf):
+        Producer.publish = lambda *_, **__: os._exit(0)
+        create_app(folder, conf).tasks["work"].delay("k")
+
+    sender = multiprocessing.get_context("fork").Process(target=die, args=(site.folder, site.conf))
+    sender.start()
+    sender.join()
+    assert list(site.store.survey(only="k"))
+    assert site.send().id == site.send().id
+    assert queued(site) == 1
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_each_tenant_gets_its_own_result(site, caplog, protocol, monkeypatch):
+    monkeypatch.setattr(context, "_warned", set())
+    site.configure(task_protocol=protocol, task_send_sent_event=True)
+    events = site.broker.client.pubsub(ignore_subscribe_messages=True)
+    events.psubscribe("*celeryev*")
+    ids = {}
+    for name in "abab":
+        with sending_for(name):
+            ids.setdefault(name, set()).add(site.send().id)
+    by_hand = site.work.apply_async(["k"], headers={"org": "b"})
+    assert [len(ids["a"]), ids["b"], queued(site)] == [1, {by_hand.id}, 2]
+    assert caplog.text.count("differ in the header 'org'") == 1
+    assert len(list(filter(None, (events.get_message(timeout=0.1) for _ in range(5))))) == 2
+    site.worker()
+    assert len({site.app.AsyncResult(id).get(30) for id in ids["a"] | ids["b"]}) == 2
+
+
+def test_with_unique_key_all_calls_on_one_key_are_equal(site, path):
+    site.options(unique="Key")
+    assert len({site.send("k", tag=number).id for number in range(20)}) == 1
+    site.send("other")
+    site.work.apply_async(["k"], headers={"user": 1})
+    assert queued(site) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_dropped"),
+    [
+        ({"expires": 30}, {}, False),
+        ({"expires": 30}, {"expires": 60}, False),
+        ({"expires": 60}, {"expires": 30}, True),
+        ({}, {"expires": 30}, True),
+        ({}, {"priority": 9}, False),
+        ({"time_limit": 1}, {}, False),
+        ({"time_limit": 1}, {"time_limit": 1, "retry": False}, True),
+        ({}, {"on_contention": "wait"}, False),
+        ({}, {"countdown": 200}, True),
+        ({}, {"countdown": 400}, False),
+        ({"countdown": 60}, {"countdown": 30}, False),
+        ({"countdown": 60}, {"countdown": 3600}, False),
+    ],
+)
+def test_a_send_is_dropped_only_for_one_that_serves_it(site, path, first, second, is_dropped):
+    original, later = (site.work.apply_async(["k"], **options) for options in (first, second))
+    assert (later.id == original.id) == is_dropped
+
+
+def test_a_plain_send_runs_though_an_equal_one_has_expired_in_the_queue(site):
+    expiring = site.work.apply_async(["k"], expires=1)
+    expires_at = time.time() + 1
+    plain = site.send()
+    until(lambda: time.time() > expires_at)
+    site.worker()
+    assert plain.get(30)
+    assert [note.id for note in site.seen("start")] == [plain.id] != [expiring.id]
+
+
+def test_a_call_for_later_is_no_duplicate_of_a_running_one(site):
+    site.worker()
+    running = site.hold()
+    later = site.work.apply_async(["k"], {"gate": "go"}, countdown=2)
+    site.open("go")
+    assert later.get(30) > running.get(30)
+
+
+@on_both_stores
+def test_a_job_that_sends_itself_stays_one_loop(site, path):
+    site.options(unique_for=1)
+    site.worker(imports=["harness.tenant_receiver"])
+    for _ in range(6):
+        site.send(send_later=600).get(30)
+        site.wait_until_free()
+    sent = site.seen("sent")
+    assert len({note.id for note in sent}) == 1
+    assert [note.children for note in sent] == [1, 0, 0, 0, 0, 0]
+
+
+@on_both_stores
+def test_the_call_that_a_holders_send_was_dropped_for_is_not_skipped(site):
+    site.worker()
+    script = {"gate": "go", "send_later": 600, "then_gate": "end"}
+    running = site.send(**script)
+    site.started(running)
+    due_soon = site.work.apply_async(["k"], script, countdown=3)
+    site.open("go")
+    assert site.wait_for("sent").id == due_soon.id
+    site.wait_for_line(1)
+    site.open("end")
+    assert due_soon.get(30)
+
+
+@on_both_stores
+@pytest.mark.parametrize("options", [{}, {"countdown": 200}])
+def test_a_call_that_died_with_its_worker_stands_for_no_other(site, options):
+    site.options(on_contention="wait")
+    worker = site.worker()
+    with site.held_elsewhere():
+        waiter = site.work.apply_async(["k"], **options)
+        until(lambda: any(key.startswith("worker:") for key, _ in site.store.survey()))
+        until(lambda: "worker" in str(list(site.store.survey(only="k"))))
+        assert site.work.apply_async(["k"], **options).id == waiter.id
+        worker.kill()
+        until(lambda: site.work.apply_async(["k"], **options).id != waiter.id)
+
+
+def test_a_claim_that_a_restart_brought_back_stands_for_no_call(site, store_server):
+    worker = site.worker(arguments=["-Q", "side"])
+    first = site.send()
+    store_server.client.save()
+    site.app.control.add_consumer(site.conf["task_default_queue"], reply=True, limit=1, timeout=30)
+    assert first.get(30)
+    worker.teardown()
+    store_server.restart()
+    assert store_server.client.keys("*queued-*")
+    assert site.send().id != first.id
 
 
 def test_only_a_true_duplicate_is_dropped(site):
@@ -110,7 +309,7 @@ def test_a_call_that_starts_before_its_sender_is_done_leaves_no_claim(site):
         first = site.send()
     finally:
         after_task_publish.disconnect(let_it_finish)
-    assert not list(site.store.survey())
+    until(lambda: not list(site.store.survey()), 10)
     assert site.send().id != first.id
 
 
@@ -121,15 +320,39 @@ def test_a_revoke_frees_the_claim_even_with_no_worker(site):
     assert site.send().id != revoked.id
 
 
+def test_a_revoke_does_not_wait_for_a_silent_store(site, proxy):
+    site.configure(dlock_url=proxy.url, dlock_lease=600)
+    revoked = site.send()
+    proxy.stall()
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(lambda: [revoked.revoke() for _ in range(200)]).result(30)
+        finally:
+            proxy.heal()
+    assert site.send().id != revoked.id
+
+
 @on_both_stores
-def test_a_purged_or_expired_call_blocks_for_a_bounded_time(site):
-    site.options(unique_for=2)
+@pytest.mark.parametrize("how", ["command", "control"])
+def test_a_purge_ends_the_claims(site, how):
     purged = site.send()
-    site.app.control.purge()
-    assert site.send().id == purged.id
-    until(lambda: site.send().id != purged.id)
+    if how == "command":
+        assert site.celery("purge", "-f").wait() == 0
+    else:
+        site.app.control.purge()
+    assert site.send().id != purged.id
+    assert queued(site) == 1
+
+
+@on_both_stores
+def test_a_vanished_or_expired_call_blocks_for_a_bounded_time(site):
+    site.options(unique_for=2)
+    vanished = site.send()
+    site.broker.client.delete(site.conf["task_default_queue"])
+    assert site.send().id == vanished.id
+    until(lambda: site.send().id != vanished.id)
     expiring = site.work.apply_async(["other"], countdown=600, expires=0.5)
-    until(lambda: site.work.apply_async(["other"], countdown=600).id != expiring.id)
+    until(lambda: site.work.apply_async(["other"], countdown=600, expires=0.1).id != expiring.id)
 
 
 @on_both_stores

@@ -2,5 +2,6 @@
 
 from celery_dlock.keys.derive import Keys, checked_key
 from celery_dlock.keys.forms import Unstable, canonical, digest
+from celery_dlock.keys.lock_key import Headers
 
-__all__ = ["Keys", "Unstable", "canonical", "checked_key", "digest"]
+__all__ = ["Headers", "Keys", "Unstable", "canonical", "checked_key", "digest"]

@@ -1,12 +1,12 @@
 """A task's keys: its name and a digest of the arguments, or what its `lock_key` makes of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys.forms import Unstable, canonical, digest
-from celery_dlock.keys.lock_key import Derive, from_function, from_template
+from celery_dlock.keys.lock_key import Derive, Headers, from_function, from_template
 from celery_dlock.keys.parameters import SURPLUS, Arguments, Parameters
 
 MAX_KEY_BYTES = 200
@@ -35,8 +35,10 @@ class Keys:
         lock_args: Sequence[str] | None,
         lock_key: str | Callable[..., Any] | None,
         as_json: bool,
+        key_headers: Collection[str] = (),
     ) -> None:
-        self._task, self._as_json = task, as_json
+        """`key_headers` are in lower case."""
+        self._task, self._as_json, self._key_headers = task, as_json, key_headers
         self._parameters = parameters = Parameters(function)
         self._default_forms = {}
         for name, default in parameters.defaults.items():
@@ -54,9 +56,11 @@ class Keys:
         elif lock_key is not None:
             self._derive = from_function(task, parameters, lock_key, as_json)
 
-    def key(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    def key(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], headers: Headers | None = None
+    ) -> str:
         try:
-            return checked_key(self._derive(self._parameters.bind(args, kwargs)))
+            return checked_key(self._derive(self._parameters.bind(args, kwargs), headers or {}))
         except Unstable as error:
             raise ConfigurationError(
                 f"{self._task} got an argument with no stable form ({error}), so it has no key. "
@@ -87,10 +91,15 @@ class Keys:
                     "If a decorator changes the task's signature, pass it by keyword."
                 )
 
-    def _name_and_digest(self, arguments: Arguments) -> str:
+    def _name_and_digest(self, arguments: Arguments, headers: Headers) -> str:
         if self.is_shared and (chosen := self._chosen) is not None:
             self._require_chosen(chosen, arguments)
             parameter_of = self._parameters.parameter_of
             arguments = {n: v for n, v in arguments.items() if chosen & {n, parameter_of(n)}}
         text = self._text(arguments)
+        if self._key_headers:
+            in_key = {
+                n.lower(): headers[n] for n in sorted(headers) if n.lower() in self._key_headers
+            }
+            text += f";{canonical(in_key)}" if in_key else ""
         return f"{self._task}:{digest(text)}" if text else self._task

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
@@ -17,7 +17,10 @@ from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys.forms import as_received, canonical
 from celery_dlock.keys.parameters import VARIADIC, Arguments, Parameters
 
-Derive = Callable[[Arguments], object]
+Headers = Mapping[str, Any]
+Derive = Callable[[Arguments, Headers], object]
+HEADERS = "headers"
+"""In a `lock_key`, the message's custom headers, unless the task has an argument of that name."""
 
 
 class _StableFormatter(Formatter):
@@ -50,13 +53,14 @@ def from_template(task: str, parameters: Parameters, template: str) -> Derive:
         raise ConfigurationError(f"lock_key is not a format string: {error}.") from None
     roots = [re.split(r"[.\[]", field)[0] for field in fields]
     by_position = [root for root in roots if not root or root.isdecimal()]
-    parameters.require("lock_key", [root for root in roots if root not in by_position])
+    parameters.require("lock_key", [root for root in roots if root not in (*by_position, HEADERS)])
     last = max([by_position.count("") - 1, *(int(root or 0) for root in by_position)])
     if last >= len(parameters.positional) and not parameters.var_positional:
         raise ConfigurationError("lock_key names more positional arguments than the task has.")
 
-    def derive(arguments: Arguments) -> str:
+    def derive(arguments: Arguments, headers: Headers) -> str:
         values = parameters.with_defaults(arguments)
+        values.setdefault(HEADERS, headers)
         if (name := parameters.var_keyword) and name in roots:
             values[name] = {
                 n: v for n, v in arguments.items() if parameters.parameter_of(n) == name
@@ -68,8 +72,8 @@ def from_template(task: str, parameters: Parameters, template: str) -> Derive:
             return formatter.vformat(template, ordered, values)
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             raise ConfigurationError(
-                f"The lock_key of {task}, {template!r}, does not fit the arguments of this call "
-                f"({type(error).__name__})."
+                f"The lock_key of {task}, {template!r}, does not fit the arguments or "
+                f"headers of this call ({type(error).__name__})."
             ) from None
 
     return derive
@@ -85,6 +89,9 @@ def from_function(
         raise ConfigurationError("lock_key must be a function that names its arguments.") from None
     kinds = {p.kind for p in own}
     wanted = {p.name for p in own if p.kind not in VARIADIC}
+    wants_headers = HEADERS in wanted and HEADERS not in parameters.names
+    if wants_headers:
+        wanted.remove(HEADERS)
     needed = {p.name for p in own if p.name in wanted and p.default is p.empty}
     by_position = bool(kinds & {Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL})
     if not by_position and not needed <= set(parameters.named):
@@ -93,14 +100,17 @@ def from_function(
             parameters.require("lock_key", sorted(needed))
     not_named = {parameters.var_positional, *(parameters.positional if by_position else ())}
 
-    def derive(arguments: Arguments) -> object:
+    def derive(arguments: Arguments, headers: Headers) -> object:
         values = parameters.with_defaults(arguments)
         names = values.keys() if Parameter.VAR_KEYWORD in kinds else values.keys() & wanted
         try:
             for name in values if by_position else names:
                 values[name] = _as_in_the_body(parameters, name, values[name], as_json)
             ordered = parameters.in_order(values) if by_position else ()
-            key = function(*ordered, **{name: values[name] for name in names - not_named})
+            named = {name: values[name] for name in names - not_named}
+            if wants_headers:
+                named[HEADERS] = values.get(HEADERS, headers)
+            key = function(*ordered, **named)
         except Exception as error:
             raise ConfigurationError(
                 f"The lock_key function of {task} raised {type(error).__name__}."

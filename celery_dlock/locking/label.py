@@ -3,10 +3,11 @@
 import json
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from json.encoder import encode_basestring_ascii as quoted
 from typing import NamedTuple
 
+MAX_ID_LENGTH = 1000
 _HOST = socket.gethostname()
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -26,17 +27,28 @@ class Label(NamedTuple):
     """On the first place of a process: how many wait there in all."""
     next: tuple[tuple[str, str], ...] = ()
     """On that place too: the task and id of the first few of them."""
+    context: Mapping[str, str] = {}
+    """A digest of each custom header that tells the call from an equal one."""
 
 
-def write_label(task: str = "", id: str = "", attempt: str = "", call: str = "") -> str:
+def label_id(task_id: object) -> str:
+    """A task id is the sender's to choose, and must not make a label too large for the store."""
+    return str(task_id)[:MAX_ID_LENGTH]
+
+
+def write_label(
+    task: str = "", id: str = "", attempt: str = "", call: str = "", context: Mapping[str, str] = {}
+) -> str:
+    more = f',"context":{_compact(context)}' if context else ""
     return (
-        f'{{"task":{quoted(task)},"id":{quoted(id)},"host":{quoted(_HOST)},"pid":{os.getpid()},'
-        f'"attempt":{quoted(attempt)},"call":{quoted(call)}}}'
+        f'{{"task":{quoted(task)},"id":{quoted(label_id(id))},"host":{quoted(_HOST)},'
+        f'"pid":{os.getpid()},"attempt":{quoted(attempt)},"call":{quoted(call)}{more}}}'
     )
 
 
 def as_first(label: str, waiting: int, next: Sequence[tuple[str, str]]) -> str:
-    return f'{label[:-1]},"waiting":{waiting},"next":{_compact(next)}}}'
+    named = _compact([(task, label_id(id)) for task, id in next])
+    return f'{label[:-1]},"waiting":{waiting},"next":{named}}}'
 
 
 def as_finishing(label: str) -> str:

@@ -1,5 +1,6 @@
 """In the pool: bid for the key, then let Celery run the call, or tell the main process why not."""
 
+import traceback
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -9,17 +10,18 @@ from celery.exceptions import Reject, SoftTimeLimitExceeded
 from celery_dlock import internals
 from celery_dlock.attempt import Attempt, under
 from celery_dlock.delivery import Delivery
-from celery_dlock.errors import StoreUnavailable, TaskSkipped
+from celery_dlock.errors import LockError, StoreUnavailable, TaskSkipped
 from celery_dlock.locking.events import logger
 from celery_dlock.policy import Action, Verdict
 from celery_dlock.pool.skip import store_skip, stores_errors
 from celery_dlock.pool.starts import report_start
 
 ORDERS = "dlock_orders"
+_PASSING = (StoreUnavailable, SoftTimeLimitExceeded, OSError, MemoryError)
 
 
 class Orders(NamedTuple):
-    """What the main process knows of a call. It travels to the pool as a plain list."""
+    """What the main process knows of a call. It travels to the pool alone in a list."""
 
     launch: int = 0
     """0 if a custom `Strategy` has bypassed the gate, so that the call must wait in its slot."""
@@ -37,8 +39,8 @@ class Orders(NamedTuple):
 def locked_tracer(task: Task, trace: internals.Tracer) -> internals.Tracer:
     def locked(task_id: str, args: Any, kwargs: Any, request: dict[str, Any] | None = None) -> Any:
         request = request or {}
-        orders = Orders(*request.pop(ORDERS, ()))
-        attempt, finished = Attempt(task, Delivery(task_id, request)), False
+        orders = _take_orders(request)
+        attempt, finished = Attempt(task, Delivery.of_message(task_id, request)), False
         try:
             if verdict := _take(attempt, orders, args, kwargs, request):
                 finished = verdict.action is Action.SKIP
@@ -54,6 +56,14 @@ def locked_tracer(task: Task, trace: internals.Tracer) -> internals.Tracer:
     return locked
 
 
+def _take_orders(request: dict[str, Any]) -> Orders:
+    match request.pop(ORDERS, None):
+        case [Orders() as orders]:
+            return orders
+    # Anything else is a message's header of the same name.
+    return Orders()
+
+
 def _take(
     attempt: Attempt, orders: Orders, args: Any, kwargs: Any, request: dict[str, Any]
 ) -> Verdict | None:
@@ -67,17 +77,11 @@ def _take(
             attempt.block()
             return None
         verdict = attempt.bid(orders.rank, orders.waited, look_only=orders.is_out_of_time)
-    except (StoreUnavailable, SoftTimeLimitExceeded) as error:
-        if orders.launch:
-            return Verdict(Action.PUT_OFF, attempt.key, str(error))
-        attempt.error = StoreUnavailable(str(error))
-        return None
     except TaskSkipped as skipped:
         store_skip(attempt.task, attempt.delivery.id, request, skipped)
         return Verdict(Action.SKIP, attempt.key)
     except Exception as error:
-        attempt.error = error
-        return None
+        return _fail_or_put_off(attempt, orders, error)
 
     if verdict is None:
         return None
@@ -98,6 +102,21 @@ def _take(
     return verdict
 
 
+def _fail_or_put_off(attempt: Attempt, orders: Orders, error: Exception) -> Verdict | None:
+    """Only a call that has no key is at fault itself. All else may work at the next try."""
+    is_callers_fault = not attempt.key and not isinstance(error, _PASSING)
+    if orders.launch and not is_callers_fault:
+        if isinstance(error, LockError | SoftTimeLimitExceeded):
+            return Verdict(Action.PUT_OFF, attempt.key, str(error))
+        # Its message may quote an argument.
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        problem = f"{type(error).__name__} in {where.name} ({where.filename}:{where.lineno})."
+        return Verdict(Action.PUT_OFF, attempt.key, problem)
+    is_stalled = isinstance(error, SoftTimeLimitExceeded)
+    attempt.error = StoreUnavailable(str(error)) if is_stalled else error
+    return None
+
+
 def _note_circumstances(attempt: Attempt, orders: Orders, request: dict[str, Any]) -> None:
     task, delivery, get = attempt.task, attempt.delivery, request.get
     delivery.has_tried = not orders.is_first_try
@@ -110,8 +129,8 @@ def _note_circumstances(attempt: Attempt, orders: Orders, request: dict[str, Any
         or delivery.has_tried
         or in_pool_queue > attempt.settings.visibility_timeout / 2
     )
-    in_canvas = get("chain") or get("chord") or get("callbacks") or get("errbacks")
-    attempt.shows_result = bool(in_canvas) or stores_errors(task, request)
+    in_canvas = delivery.has_dependents or bool(get("errbacks"))
+    attempt.shows_result = in_canvas or stores_errors(task, request)
 
 
 def _was_requeued(outcome: Any) -> bool:

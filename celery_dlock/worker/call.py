@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -9,10 +10,13 @@ from typing import Any
 from kombu.serialization import registry
 
 from celery_dlock import internals
-from celery_dlock.headers import publish_with, read_header, rejections
+from celery_dlock.context import custom_headers, restore_custom_headers
+from celery_dlock.delivery import has_dependents
+from celery_dlock.headers import NAME, publish_with, read_header, rejections
 from celery_dlock.locking.line import Waiter, rank_like
 from celery_dlock.options import Options
 from celery_dlock.pool.trace import ORDERS, Orders
+from celery_dlock.producers import InterceptingProducer
 
 
 class Call:
@@ -28,8 +32,9 @@ class Call:
 
     def __init__(self, request: Any, former_rank: str) -> None:
         self.request = request
-        self.options: Options = request.task.lock_options
         self.header = header = read_header(request.request_dict)
+        in_canvas = has_dependents(internals.canvas_of(request))
+        self.options: Options = request.task.lock_options.for_call(header.policy, in_canvas)
         if rank := header.rank or former_rank:
             self.rank = rank_like(rank)
         self.arrived = monotonic()
@@ -49,22 +54,25 @@ class Call:
 
     def joins_line_first(self) -> bool:
         """Whether its order of arrival counts, so that its key is needed here."""
-        if self.options.policy == "wait" or self.rank:
-            # A call that has no key goes to the pool, to fail there with its errbacks.
-            with suppress(Exception):
-                self.key = self.options.keys.key(self.request.args, self.request.kwargs)
-                return True
-        return False
+        return (self.options.policy == "wait" or bool(self.rank)) and self.find_key()
+
+    def find_key(self) -> bool:
+        request = self.request
+        # A call that has no key goes to the pool, to fail there with its errbacks.
+        with suppress(Exception):
+            headers = custom_headers(request.request_dict)
+            self.key = self.key or self.options.keys.key(request.args, request.kwargs, headers)
+        return bool(self.key)
 
     def give_orders(self, launch: int, pipe: str, out_of_time: bool) -> None:
         first, waited = self.is_first_try, 0 if self.is_first_try else self.waited
         orders = Orders(launch, pipe, self.key, self.rank, waited, monotonic(), first, out_of_time)
-        self._orders: list[Any] = list(orders)
+        self._orders = [orders]
         self.request.request_dict[ORDERS] = self._orders
 
     def recall(self) -> None:
         """Reaches a request queued in a pool that shares our memory. Prefork drops its own."""
-        self._orders[:] = Orders(*self._orders)._replace(is_recalled=True)
+        self._orders[0] = self._orders[0]._replace(is_recalled=True)
 
     def back_off(self) -> float:
         options = self.options
@@ -72,7 +80,7 @@ class Call:
         ceiling = min(options.retry_delay * 2 ** min(self.header.tries, 40), longest)
         return random.uniform(ceiling / 2, ceiling)
 
-    def publish_again(self, delay: float, **options: Any) -> None:
+    def publish_again(self, delay: float, producer: Any, **options: Any) -> None:
         """The same attempt, in the same encoding, with its rank and the time that it has waited."""
         request = self.request
         # Durations, not times, so that no two workers' clocks are compared.
@@ -84,7 +92,16 @@ class Call:
             redelivered=self.header.redelivered or bool(request.delivery_info["redelivered"]),
         )
         signature = request.task.signature_from_request(internals.context_of(request))
+
+        def as_it_came(_: Any, headers: dict[str, Any], publish: Callable[[], object]) -> None:
+            # This process has no tenant, and an app's `send_task` or receivers would say so.
+            if NAME in headers:
+                headers.pop(ORDERS, None)
+                restore_custom_headers(headers, request.message.headers)
+            publish()
+
         options |= {
+            "producer": InterceptingProducer(producer, as_it_came),
             "countdown": delay or None,
             "argsrepr": request.argsrepr,
             "kwargsrepr": request.kwargsrepr,

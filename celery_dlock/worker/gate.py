@@ -18,6 +18,7 @@ from typing import Any
 from billiard.einfo import ExceptionInfo
 
 from celery_dlock import internals
+from celery_dlock.context import warn_once
 from celery_dlock.locking.events import emit
 from celery_dlock.obstacles import IN_LINE
 from celery_dlock.policy import Action, Verdict
@@ -151,6 +152,8 @@ class Gate:
     def _on_verdict(self, call: Call, verdict: Verdict) -> None:
         request, action = call.request, verdict.action
         call.key = verdict.key or call.key
+        if verdict.differs_in:
+            warn_once(request.type, verdict.differs_in)
         if action in (Action.SKIP, Action.DROP):
             self._forget(call)
             request.acknowledge()

@@ -17,6 +17,7 @@ from celery_dlock.locking.events import logger
 from celery_dlock.locking.interrupt import accept_signals
 from celery_dlock.runtime import runtime_of
 from celery_dlock.task import LockedTask, check_tasks
+from celery_dlock.worker.custody import Custody
 from celery_dlock.worker.gate import Gate
 from celery_dlock.worker.supervisor import Supervisor
 
@@ -74,12 +75,18 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
     """Tells the gate when the broker's connection comes and goes."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
+    _custody: Custody | None = None
 
     def start(self, consumer: Any) -> None:
         internals.survive_lost_redis(consumer)
         _gates[consumer.app].connect()
+        self._custody = Custody(runtime_of(consumer.app).keeper.store)
+        signals.task_received.connect(self._custody.receive, sender=consumer, weak=False)
 
     def stop(self, consumer: Any) -> None:
+        if self._custody:
+            signals.task_received.disconnect(self._custody.receive, sender=consumer)
+            self._custody.close()
         if gate := _gates.get(consumer.app):
             gate.disconnect(for_good=consumer.blueprint.state != bootsteps.RUN)
 

@@ -44,6 +44,8 @@ class Script:
         while not self.observer.is_open(name):
             time.sleep(0.01)
 
+    then_gate = gate
+
     def sleep(self, seconds):
         time.sleep(seconds)
 
@@ -97,6 +99,13 @@ class Script:
     def send_again(self, runs):
         if len(self.observer.seen("start")) < runs:
             self.task.delay(self.key, send_again=runs)
+
+    def send_later(self, countdown):
+        sent = self.task.apply_async([self.key], self.task.request.kwargs, countdown=countdown)
+        self.observer.note("sent", id=sent.id, children=len(self.task.request.children))
+
+    def note_header(self, name):
+        self.observer.note("header", value=self.task.request.get(name))
 
     def call(self, arguments):
         self.task(arguments[0], **arguments[1])
