@@ -11,9 +11,11 @@ from typing import Any
 from celery import Celery
 
 from celery_dlock import values
+from celery_dlock.borrowing import borrow, borrowed_prefix
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores import REDIS_SCHEMES, open_store, scheme_of
 from celery_dlock.stores.base import Store
+from celery_dlock.stores.redis import BORROWED_PREFIX
 
 DEFAULT_VISIBILITY_TIMEOUT = 3600
 # Below the shortest consumer timeout that RabbitMQ recommends.
@@ -62,10 +64,13 @@ def read_settings(app: Celery, url: str = "") -> Settings:
     prefix, options = get("dlock_prefix", "dlock"), _mapping(get("dlock_options", {}))
     if not isinstance(prefix, str) or not prefix.isprintable() or len(prefix) > 100:
         raise values.refuse("dlock_prefix", "printable text of up to 100 characters", prefix)
-    url = url or _joined(get("dlock_url", ""))
+    url = url or values.urls(get("dlock_url", ""))
     if not url:
-        url, borrowed, before, after = _borrow(app)
-        options, prefix = {**borrowed, **options}, before + prefix + after
+        url, borrowed = borrow(app)
+        options, prefix = borrowed | options, borrowed_prefix(app, prefix)
+    elif scheme_of(url) in REDIS_SCHEMES and (other := borrowed_prefix(app, prefix)) != prefix:
+        # This may be the very Redis that the app borrowed until now.
+        options[BORROWED_PREFIX] = other
     visibility = conf.broker_transport_options.get("visibility_timeout")
     visibility = values.seconds("visibility_timeout", visibility or DEFAULT_VISIBILITY_TIMEOUT)
     requeue_after = get("dlock_requeue_after", max(min(visibility / 2, DEFAULT_REQUEUE_AFTER), 0.5))
@@ -100,46 +105,3 @@ def _mapping(options: object) -> dict[str, Any]:
     if not isinstance(options, Mapping):
         raise ConfigurationError("dlock_options must be a dict, or a JSON object as text.")
     return dict(options)
-
-
-def _joined(url: object) -> str:
-    return (";".join(url) if isinstance(url, list | tuple) else str(url or "")).strip()
-
-
-def _borrow(app: Celery) -> tuple[str, dict[str, Any], str, str]:
-    """The app's own Redis: URL, options, and what goes before and after the prefix."""
-    conf = app.conf
-    broker, backend = (
-        _joined(conf.broker_write_url),
-        _joined(app.backend_cls or conf.result_backend),
-    )
-    if scheme_of(broker) == "memory":
-        return "memory://", {}, "", ""
-    if scheme_of(broker) in REDIS_SCHEMES:
-        url, transport, tls, after = broker, conf.broker_transport_options, conf.broker_use_ssl, ""
-        options = {"username": conf.broker_user, "password": conf.broker_password}
-    elif scheme_of(backend) in REDIS_SCHEMES:
-        url, transport = backend, conf.get("result_backend_transport_options") or {}
-        tls = conf.get("redis_backend_use_ssl")
-        names = ("host", "port", "db", "username", "password")
-        options = {name: conf.get(f"redis_{name}") for name in names}
-        options["credential_provider"] = conf.get("redis_backend_credential_provider")
-        with app.connection_for_write() as connection:
-            vhost = connection.virtual_host
-        after = f"@{vhost}" if vhost and vhost != "/" else ""
-    else:
-        raise ConfigurationError(
-            "Locks need a store, and neither the broker nor the result backend is Redis. "
-            "Set dlock_url, for example to 'redis://host:6379/0' or 'zookeeper://host:2181'."
-        )
-    shared = ["credential_provider"]
-    if scheme_of(url) == "sentinel":
-        shared += ["master_name", "sentinel_kwargs"]
-    else:
-        # Workers that failed over to different servers would not exclude each other.
-        url = url.partition(";")[0]
-    options |= {name: transport[name] for name in shared if name in transport}
-    if isinstance(tls, Mapping) and tls:
-        options |= {"ssl": True, **tls}
-    options = {name: value for name, value in options.items() if value is not None}
-    return url, options, transport.get("global_keyprefix") or "", after

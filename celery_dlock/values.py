@@ -53,3 +53,8 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     if text not in choices:
         raise refuse(name, "one of " + ", ".join(map(repr, choices)), value)
     return text
+
+
+def urls(value: object) -> str:
+    """Several are written with semicolons between them, or as a list."""
+    return (";".join(value) if isinstance(value, list | tuple) else str(value or "")).strip()

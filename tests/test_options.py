@@ -144,6 +144,8 @@ def test_settings_from_the_environment_under_a_namespace():
         ({"dlock_url": "memory://", "dlock_lease": 0.5}, "dlock_lease must be .* from 1 s"),
         ({"dlock_url": "sentinel://:hunter2@a:1;b:1"}, "needs its scheme"),
         ({"dlock_url": "redlock+redis://a/0;redis://a/1;redis://b/0"}, "different servers"),
+        ({"broker_url": "redis://:hunter2/x@host"}, "Celery cannot use broker_url"),
+        ({"result_backend": "redis://host/hunter2"}, "Celery cannot use result_backend"),
         ({"dlock_url": "host:6379"}, "must start with one of"),
         ({"dlock_url": "redis://:hunter2@host:port"}, "malformed"),
         ({"dlock_url": "redis://:hunter2@host/one"}, "malformed"),

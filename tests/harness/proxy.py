@@ -1,5 +1,6 @@
 """A loopback proxy that stalls, cuts and loses what goes through it."""
 
+import re
 import socket
 import threading
 import time
@@ -20,7 +21,9 @@ class Proxy:
         self._flowing.set()
         self._refusing = self.is_holding_data = False
         self._marker = self._swallowed = None
-        self._doomed = set()
+        self._doomed, self._muted = set(), set()
+        self._muting = False
+        self._rewrites = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def route(self, url):
@@ -35,8 +38,20 @@ class Proxy:
         self._refusing = True
         self.drop()
 
+    def mute(self):
+        """The present connections carry nothing ever again, and neither end is told."""
+        self._muted |= self._sockets
+
+    def mute_new(self):
+        """So it is with the connections that are made from now until `heal`."""
+        self._refusing, self._muting = False, True
+
+    def rewrite_replies(self, pattern, replacement):
+        """To pass for another kind of server."""
+        self._rewrites.append((re.compile(pattern, re.DOTALL), replacement))
+
     def heal(self):
-        self._refusing = False
+        self._refusing = self._muting = False
         self._flowing.set()
 
     def drop(self):
@@ -63,6 +78,8 @@ class Proxy:
                     client.close()
                     continue
                 self._sockets |= {client, server}
+                if self._muting:
+                    self._muted |= {client, server}
                 for pair in (client, server, True), (server, client, False):
                     pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
@@ -70,6 +87,10 @@ class Proxy:
     def _pump(self, source, sink, is_request):
         with suppress(OSError):
             while data := source.recv(65536):
+                if source in self._muted:
+                    continue
+                for pattern, replacement in () if is_request else self._rewrites:
+                    data = pattern.sub(replacement, data)
                 self.is_holding_data = not self._flowing.is_set()
                 self._flowing.wait()
                 if source in self._doomed:

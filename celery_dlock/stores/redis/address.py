@@ -1,6 +1,7 @@
 """From URLs, as Celery's users write them, to the arguments of a redis-py connection."""
 
 import os
+import socket
 import ssl
 from collections.abc import Mapping
 from pkgutil import resolve_name
@@ -16,6 +17,9 @@ _OURS: dict[str, Any] = {"protocol": 2, "decode_responses": True, "encoding_erro
 # We pool and retry by ourselves: a client's own retries would overrun the lease.
 _IGNORED = ("max_connections", "retry", "retry_on_timeout", "retry_on_error", "timeout")
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
+# Load balancers drop a connection that carries nothing for a minute or more.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30} if hasattr(socket, "TCP_KEEPIDLE") else {}
+_OFF = ("", "0", "false", "no", "off", "none")
 
 
 def connection_arguments(url: str, options: Mapping[str, Any], timeout: float) -> dict[str, Any]:
@@ -61,9 +65,14 @@ def completed(given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
         arguments.pop("password", None)
         if not isinstance(provider, _Credentials):
             arguments["credential_provider"] = _Credentials(provider)
-    if arguments.pop("ssl", False) or any(name.startswith("ssl_") for name in arguments):
+    # From a URL's query, it is text.
+    wants_tls = str(arguments.pop("ssl", None) or "").lower() not in _OFF
+    if wants_tls or any(name.startswith("ssl_") for name in arguments):
         arguments["connection_class"] = connection.SSLConnection
     kind = arguments.setdefault("connection_class", connection.Connection)
+    if issubclass(kind, connection.Connection):
+        arguments.setdefault("socket_keepalive", True)
+        arguments.setdefault("socket_keepalive_options", _KEEPALIVE)
     if issubclass(kind, connection.SSLConnection):
         mode = arguments["ssl_cert_reqs"] = _verify_mode(arguments.get("ssl_cert_reqs", "required"))
         arguments.setdefault("ssl_check_hostname", mode != ssl.CERT_NONE)

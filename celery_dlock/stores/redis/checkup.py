@@ -1,11 +1,16 @@
 """What in a server's set-up weakens the guarantees, or would make locking fail."""
 
 import json
+import re
 
-from celery_dlock.errors import AccessDenied
+import redis
+
+from celery_dlock.errors import AccessDenied, ConfigurationError
 from celery_dlock.stores.redis.address import describe
 from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.layout import Space
+from celery_dlock.stores.redis.mistakes import OLDEST_VERSION, TOO_OLD, UnusableServer, lacks
+from celery_dlock.stores.redis.replies import is_denial, may_pass
 from celery_dlock.stores.redis.server import Server
 
 # With as many arguments as the server's check of permissions insists on.
@@ -18,30 +23,71 @@ OTHER_COMMANDS = ("EVAL s 0", "EVALSHA s 0", "WAIT 0 0", "PING")
 
 def check_up(client: Client) -> list[str]:
     found = []
-    for space in client.one_space_a_server():
-        found += client.on(space, _weaknesses)
-        _check_permissions(client, space)
+    try:
+        for space in client.one_space_a_server():
+            _check_version(client, space)
+            _check_commands(client, space)
+            found += client.on(space, _eviction) + client.on(space, _replication)
+    except UnusableServer as error:
+        # As an outage, it would let a worker start.
+        raise ConfigurationError(*error.args) from None
     return list(dict.fromkeys(found))
 
 
-def _check_permissions(client: Client, space: Space) -> None:
-    """A missing permission would otherwise show later, as an outage that never ends."""
-    channel = client.layout.channel("inbox")
+def _check_version(client: Client, space: Space) -> None:
+    """Valkey and others give the version of Redis that they match. Some services give none."""
+    text = client.on(space, _shown, "server").get("redis_version", "")
+    if (version := re.match(r"(\d+)\.(\d+)", text)) and (
+        tuple(map(int, version.groups())) < OLDEST_VERSION
+    ):
+        raise client.refusal(f"has version {text}, which {TOO_OLD}")
+
+
+def _check_commands(client: Client, space: Space) -> None:
+    """A missing command or permission would otherwise show later, as an outage that never ends."""
+    channel, keys = client.layout.channel("inbox"), [space.token, space.hash("k")]
     commands = [
         *([name, space.hash("k"), *args] for name, *args in map(str.split, KEY_COMMANDS)),
         ["PUBLISH", channel, "rank"],
         ["SUBSCRIBE", channel],
         *map(str.split, OTHER_COMMANDS),
     ]
-    if refused := client.script("permitted", space, [], list(map(json.dumps, commands))):
+    refused, missing = client.script("permitted", space, keys, list(map(json.dumps, commands)))
+    if refused:
         raise AccessDenied(
             f"Redis at {client.address} does not let this user run {', '.join(refused)} on "
             f"the keys and channels that start with {client.layout.prefix + ':'!r}."
         )
+    if needed := [name for name in missing if name != "WAIT"]:
+        raise client.refusal(lacks(*needed))
 
 
-def _weaknesses(server: Server) -> list[str]:
-    found, memory, replication = [], server.info("memory"), server.info("replication")
+def _is_withheld(error: redis.ResponseError) -> bool:
+    """Services word it in many ways that they do not offer a command."""
+    return not is_denial(error) and not may_pass(error)
+
+
+def _shown(server: Server, section: str) -> dict[str, str]:
+    try:
+        return server.info(section)
+    except redis.ResponseError as error:
+        if _is_withheld(error):
+            return {}
+        raise
+
+
+def _has_wait(server: Server) -> bool:
+    try:
+        server.command("WAIT", 0, 1)
+    except redis.ResponseError as error:
+        if _is_withheld(error):
+            return False
+        raise
+    return True
+
+
+def _eviction(server: Server) -> list[str]:
+    found, memory = [], _shown(server, "memory")
     where, policy = describe(server.arguments), memory.get("maxmemory_policy", "")
     if policy.startswith("allkeys"):
         found.append(
@@ -53,11 +99,22 @@ def _weaknesses(server: Server) -> list[str]:
             f"Redis at {where} has maxmemory-policy {policy}. Held locks are safe, but a full "
             "server evicts claims, so a duplicate may run after its original. Use noeviction."
         )
-    if replication.get("connected_slaves", "0") != "0":
-        found.append(
-            f"Redis at {where} has replicas. A failover can forget a hold if the primary was cut "
-            "off from all of them, or if one that lagged is promoted."
-        )
-        if "min_slaves_good_slaves" not in replication:
-            found[-1] += " Set min-replicas-to-write 1 and min-replicas-max-lag 2 to narrow that."
     return found
+
+
+def _replication(server: Server) -> list[str]:
+    where, replication = describe(server.arguments), server.info("replication")
+    if replication.get("connected_slaves", "0") == "0":
+        return []
+    if not _has_wait(server):
+        return [
+            f"Redis at {where} has replicas but no WAIT command, so a grant counts before they "
+            "have it, and a failover can forget the latest holds. Fence what must not run twice."
+        ]
+    found = (
+        f"Redis at {where} has replicas. A failover can forget a hold if the primary was cut "
+        "off from all of them, or if one that lagged is promoted."
+    )
+    if "min_slaves_good_slaves" not in replication:
+        found += " Set min-replicas-to-write 1 and min-replicas-max-lag 2 to narrow that."
+    return [found]

@@ -1,46 +1,86 @@
-"""Reaches the server of a space: again if the link was stale, or while a failover lasts."""
+"""Reaches the server of a space: again if the link was stale or silent, or during a failover."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
 
 import redis
 
 from celery_dlock.errors import AccessDenied, StoreUnavailable
+from celery_dlock.stores.redis import BORROWED_PREFIX, mistakes, replies
 from celery_dlock.stores.redis.layout import Layout, Space
+from celery_dlock.stores.redis.limit import ConnectionLimit
 from celery_dlock.stores.redis.link import Argument
-from celery_dlock.stores.redis.replies import is_denial, may_pass
 from celery_dlock.stores.redis.server import Server
 from celery_dlock.stores.redis.topology import topology_of
 
 FAILOVER_PAUSE = 0.05
+TRIES_IN_SILENCE = 4
 
 
 class Client:
     """The one place where redis-py's errors become ours."""
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, patience: float) -> None:
+        options = dict(options)
+        self._borrowed_prefix: str = options.pop(BORROWED_PREFIX, "")
         self._patience = patience
         self._topology = topology_of(url, options, timeout=patience)
+        if not self._topology.fails_over:
+            # A connection that was dropped in silence must leave time to try a new one.
+            self._topology = topology_of(url, options, timeout=patience / TRIES_IN_SILENCE)
+        self._limit = ConnectionLimit(alive_for=patience / 2)
         self.layout = Layout(prefix, self._topology.buckets)
         self.address = f"{url.partition('://')[0].lower()}://{self._topology.address}"
 
     def on(self, space: Space, use: Callable[..., Any], *args: object, patience: float = 0) -> Any:
         """`use(server, *args)`."""
+        if (borrowed := self._borrowed_prefix) and use is not _has_granted:
+            self._refuse_to_leave(borrowed, patience)
         give_up, tries = monotonic() + (patience or self._patience), 0
         while True:
+            server = None
             try:
-                return use(self._topology.server(space.index), *args)
+                server = self._topology.server(space.index)
+                if server in self._limit.reached:
+                    with self._limit.turn(server, give_up):
+                        reply = use(server, *args)
+                else:
+                    reply = use(server, *args)
+                # Merely finding the server is no sign of its life.
+                if reply is not server:
+                    self._limit.answered[server] = monotonic()
+                return reply
             except (redis.RedisError, OSError) as error:
-                self._topology.forget()
-                problem = f"Redis at {self.address}: {error}"
-                if is_denial(error):
-                    raise AccessDenied(problem) from None
                 tries += 1
-                again = may_pass(error) and (tries == 1 or self._topology.fails_over)
-                if not again or monotonic() >= give_up:
-                    raise StoreUnavailable(problem) from None
+                # At the limit, a connection that we close is taken by another client.
+                if not (is_at_limit := server and self._limit.notice(server, error)):
+                    self._topology.forget()
+                if not (is_at_limit or self._may_pass(error, tries)) or monotonic() >= give_up:
+                    raise self._translate(error, server) from None
             sleep(FAILOVER_PAUSE if tries > 1 else 0)
+
+    def _may_pass(self, error: Exception, tries: int) -> bool:
+        if replies.is_denial(error) or not replies.may_pass(error):
+            return False
+        if self._topology.fails_over:
+            return not mistakes.remedy_for(error, None)
+        # A managed service demotes its primary some seconds before its name points to the next.
+        return tries == 1 or isinstance(error, redis.TimeoutError) or replies.is_read_only(error)
+
+    def _translate(self, error: Exception, server: Server | None) -> StoreUnavailable:
+        if replies.is_denial(error):
+            return AccessDenied(f"Redis at {self.address}: {error}")
+        remedy = mistakes.remedy_for(error, server)
+        if not remedy and not self._topology.fails_over:
+            remedy = mistakes.remedy_for_one_server(error, self.layout.prefix)
+        if remedy:
+            return self.refusal(remedy)
+        return StoreUnavailable(f"Redis at {self.address}: {error}")
+
+    def refusal(self, remedy: str) -> mistakes.UnusableServer:
+        return mistakes.UnusableServer(f"Redis at {self.address} {remedy}")
 
     def script(
         self,
@@ -53,6 +93,19 @@ class Client:
     ) -> Any:
         keys = (space.index, *keys)
         return self.on(space, Server.script, name, keys, args, replicated, patience=patience)
+
+    def _refuse_to_leave(self, borrowed: str, patience: float) -> None:
+        """The settings cannot tell which prefix the app's other processes use, but a token can."""
+        space = Layout(borrowed, self._topology.buckets).spaces[0]
+        # A user that may not read under that prefix has not locked there.
+        with suppress(AccessDenied):
+            if self.on(space, _has_granted, space, patience=patience):
+                raise self.refusal(
+                    f"has had this app's locks under the prefix {borrowed!r}, and with dlock_url "
+                    f"they would move to {self.layout.prefix!r}. Set dlock_prefix = {borrowed!r}. "
+                    f"If no process uses that prefix any more, delete the key {space.token!r}."
+                )
+        self._borrowed_prefix = ""
 
     def post(
         self,
@@ -77,3 +130,7 @@ class Client:
 
     def close(self) -> None:
         self._topology.forget()
+
+
+def _has_granted(server: Server, space: Space) -> bool:
+    return bool(server.command("EXISTS", space.token))

@@ -2,12 +2,13 @@
 
 import re
 import ssl
+from traceback import walk_tb
 
 import redis
 from redis import exceptions
 
 _DENIED = re.compile(
-    "WRONGPASS|NOAUTH|NOPERM|ACL failure|user executing the script"
+    "WRONGPASS|NOAUTH|NOPERM|ACL failure|user executing the script|in protected mode"
     "|alert (certificate|unknown ca|bad certificate)"
 )
 _IN_TRANSIT = re.compile(
@@ -20,6 +21,9 @@ _IN_TRANSIT_KINDS = (
     exceptions.ClusterDownError,
     exceptions.ReadOnlyError,
 )
+_UNKNOWN = re.compile(r"(?:unknown|unsupported) command [`'\"]?(\w+)", re.IGNORECASE)
+# In older and in newer versions of redis-py.
+_CONNECTING = ("connect", "connect_check_health")
 
 
 def is_denial(error: Exception) -> bool:
@@ -38,3 +42,20 @@ def may_pass(error: Exception) -> bool:
         or isinstance(error, _IN_TRANSIT_KINDS)
         or _IN_TRANSIT.search(str(error)) is not None
     )
+
+
+def is_read_only(error: Exception) -> bool:
+    return isinstance(error, exceptions.ReadOnlyError) or "read only replica" in str(error)
+
+
+def is_from_connecting(error: Exception) -> bool:
+    """A new connection could not be opened, which says nothing of those that are open."""
+    if isinstance(error, redis.ResponseError) or is_denial(error):
+        return False
+    # redis-py connects inside a command, and raises the same errors for both.
+    return any(frame.f_code.co_name in _CONNECTING for frame, _ in walk_tb(error.__traceback__))
+
+
+def unknown_command(error: Exception) -> str:
+    """The name of the command that the server lacks, if that is the error."""
+    return found[1].upper() if (found := _UNKNOWN.match(str(error))) else ""

@@ -1,8 +1,15 @@
--- Tells which commands the ACL would refuse us, and changes nothing. Redis 6 cannot tell.
--- KEYS: index.  ARGV: commands, each with its arguments, as JSON
-local refused = {}
+-- Tells which commands the ACL would refuse us, and which the server lacks. Redis 6 cannot tell.
+-- KEYS: index, and other names that a bid uses with it.  ARGV: commands with arguments, as JSON
+local refused, missing = {}, {}
 for _, text in ipairs(redis.acl_check_cmd and ARGV or {}) do
   local command = cjson.decode(text)
-  if not redis.acl_check_cmd(unpack(command)) then refused[#refused + 1] = command[1] end
+  local exists, allowed = pcall(redis.acl_check_cmd, unpack(command))
+  if not exists then
+    missing[#missing + 1] = command[1]
+  elseif not allowed then
+    refused[#refused + 1] = command[1]
+  end
 end
-return refused
+-- A write that changes nothing, and fails on a replica or a server that is too old.
+if #refused == 0 then redis.call('ZREM', index, '') end
+return {refused, missing}
