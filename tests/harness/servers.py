@@ -10,7 +10,7 @@ from harness.processes import Process, ask, free_port
 
 JARS = Path("/usr/share/java")
 REDIS_SERVER = os.environ.get("REDIS_SERVER", "redis-server")
-RABBITMQ = Path("/usr/lib/rabbitmq/bin")
+RABBITMQ_BIN = os.environ.get("RABBITMQ_BIN", "/usr/lib/rabbitmq/bin")
 
 
 def program(name, package, path=None):
@@ -71,13 +71,16 @@ class RabbitMQ(Process):
         self.port, epmd_port = free_port(), free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}//"
         self.celeryconfig = {"url": self.url, "host_url": self.url}
-        epmd = [program("epmd", "rabbitmq-server"), "-address", "127.0.0.1", "-port", epmd_port]
-        self._epmd = Process("epmd", epmd, folder)
+        # A RabbitMQ that brings its own Erlang has it in the same folder.
+        path = os.pathsep.join([RABBITMQ_BIN, os.environ["PATH"]])
+        epmd = program("epmd", "rabbitmq-server", path)
+        self._epmd = Process("epmd", [epmd, "-address", "127.0.0.1", "-port", epmd_port], folder)
         listener = f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
         (folder / "rabbitmq.conf").write_text(listener)
         (folder / "plugins").write_text("[].")
         env = {
             "HOME": folder,
+            "PATH": path,
             "ERL_EPMD_PORT": epmd_port,
             "RABBITMQ_NODENAME": f"rabbit{self.port}@localhost",
             "RABBITMQ_CONFIG_FILE": folder / "rabbitmq.conf",
@@ -88,7 +91,7 @@ class RabbitMQ(Process):
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none "
             "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} " + erlang_options,
         }
-        server = program("rabbitmq-server", "rabbitmq-server", RABBITMQ)
+        server = program("rabbitmq-server", "rabbitmq-server", RABBITMQ_BIN)
         super().__init__("rabbitmq", [server], folder, env)
 
     def launch(self):
