@@ -39,7 +39,7 @@ class Keys:
     ) -> None:
         """`key_headers` are in lower case."""
         self._task, self._as_json, self._key_headers = task, as_json, key_headers
-        self._parameters = parameters = Parameters(function)
+        self._parameters = parameters = Parameters(function, bool(lock_args or lock_key))
         self._default_forms = {}
         for name, default in parameters.defaults.items():
             with suppress(Unstable):

@@ -8,6 +8,7 @@ from typing import Any, get_args, get_type_hints
 
 from celery_dlock import internals
 from celery_dlock.errors import ConfigurationError
+from celery_dlock.keys.decorators import parameters_for_callers
 
 Arguments = dict[str, Any]
 SURPLUS = "*"
@@ -17,8 +18,10 @@ VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 class Parameters:
     """Binds several times faster than `inspect.Signature`, and leaves wrong calls to the task."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        parameters = inspect.signature(function).parameters.values()
+    def __init__(self, function: Callable[..., Any], is_chosen_from: bool) -> None:
+        # A key of all the arguments excludes under any names, and must stay as it is.
+        declared = inspect.signature(function).parameters.values()
+        parameters = parameters_for_callers(function) if is_chosen_from else declared
         kinds = {p.name: p.kind for p in parameters}
         self.names = list(kinds)
         self.named = [name for name in kinds if kinds[name] not in VARIADIC]
