@@ -4,13 +4,16 @@ from collections.abc import Callable
 from datetime import datetime, time, timedelta
 from functools import partial
 from time import monotonic
+from traceback import extract_tb
 from typing import Any
 
+from celery import states, uuid
+from celery.result import EagerResult
 from celery.schedules import crontab
 
 from celery_dlock.claims import TICK
 from celery_dlock.equality import ROUTING
-from celery_dlock.errors import LockError
+from celery_dlock.errors import LockError, TaskSkipped
 from celery_dlock.keys import Unstable, canonical, checked_key, digest
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.ids import new_id
@@ -34,23 +37,26 @@ def _send_once(
 ) -> Any:
     if not hasattr(type(scheduler.app.tasks.get(entry.task)), "lock_options"):
         return send(entry, *args, **kwargs)
-    key, claim = checked_key(f"beat:{entry.task}:{_identity(entry)}"), _claim(entry.schedule, beat)
     started = monotonic()
-    if not claim:
-        return send(entry, *args, **kwargs)
-    # The hold keeps other beats out until the claim, which only a publish earns, is written.
-    bid = Bid(key, new_id(), label=write_label(entry.task), barriers=[claim.name])
     try:
+        key = checked_key(f"beat:{entry.task}:{_identity(entry)}")
+        claim = _claim(entry.schedule, beat)
+        # The hold keeps other beats out until the claim, which only a publish earns, is written.
+        bid = Bid(key, new_id(), label=write_label(entry.task), barriers=[claim.name])
         store = runtime_of(scheduler.app).keeper.store
         is_ours = _take_tick(store, bid, claim)
-    except LockError as error:
-        logger.warning("Sending %s without knowing whether another beat has. %s", entry.name, error)
+    except Exception as error:
+        logger.warning(
+            "Sending %s without knowing whether another beat has. %s", entry.name, _reason(error)
+        )
         return send(entry, *args, **kwargs)
     if not is_ours:
         logger.info("Not sending %s: another beat has sent this tick.", entry.name)
         if kwargs.get("advance", True):
             scheduler.reserve(entry)
-        return None
+        # Schedulers count on a result, if only to log its id.
+        skipped = TaskSkipped(f"Another beat has sent this tick of {entry.name}.")
+        return EagerResult(uuid(), skipped, states.REVOKED, name=entry.task)
     claims = []
     try:
         result = send(entry, *args, **kwargs)
@@ -59,8 +65,17 @@ def _send_once(
     finally:
         try:
             store.release(key, bid.owner, claims)
-        except LockError as error:
-            logger.warning("Another beat may send this tick of %s too. %s", entry.name, error)
+        except Exception as error:
+            logger.warning(
+                "Another beat may send this tick of %s too. %s", entry.name, _reason(error)
+            )
+
+
+def _reason(error: Exception) -> str:
+    """The text of an error that is not ours may quote the entry's arguments."""
+    if isinstance(error, LockError):
+        return str(error)
+    return f"{type(error).__name__} in {extract_tb(error.__traceback__)[-1].name}."
 
 
 def _take_tick(store: Store, bid: Bid, claim: Claim) -> bool:
@@ -95,15 +110,10 @@ def _form(value: object) -> str:
         return str(getattr(value, "name", type(value).__name__))
 
 
-def _claim(schedule: Any, beat: str) -> Claim | None:
+def _claim(schedule: Any, beat: str) -> Claim:
     now = schedule.maybe_make_aware(schedule.now()).astimezone(schedule.tz)
-    try:
-        remaining = schedule.remaining_estimate(now).total_seconds()
-    except NotImplementedError:
-        logger.warning(
-            "%s has no remaining_estimate, so every beat sends its ticks.", type(schedule)
-        )
-        return None
+    # A schedule that has an end gives None at its last tick.
+    remaining = (schedule.remaining_estimate(now) or timedelta()).total_seconds()
     if isinstance(schedule, crontab):
         instant = int(_last_instant(schedule, now).timestamp())
         return Claim(f"{TICK}-{instant}", beat, max(remaining, 0) + CLOCK_ALLOWANCE)

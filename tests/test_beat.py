@@ -9,10 +9,12 @@ from datetime import datetime, timedelta, timezone
 from unittest import mock
 
 import pytest
+from celery import schedules
 from celery.beat import Scheduler, Service
 from celery.schedules import BaseSchedule, crontab
 from celery.signals import beat_init
 
+from celery_dlock import TaskSkipped
 from harness.marks import on_both_stores
 from harness.processes import until
 from harness.proxy import Proxy
@@ -174,6 +176,48 @@ def test_a_beat_that_died_while_sending_costs_one_period(site):
 def test_a_schedule_that_cannot_tell_its_period_is_sent(site):
     tick(scheduler_of(site), schedule=BaseSchedule(app=site.app))
     assert queued(site) == 1
+
+
+class Surprising(schedules.schedule):
+    def remaining_estimate(self, last_run_at):
+        raise KeyError("hunter2")
+
+
+def test_any_surprise_in_claiming_a_tick_means_sending_it(site, caplog):
+    scheduler = scheduler_of(site)
+    tick(scheduler, schedule=Surprising(600, app=site.app))
+    for method in "acquire", "release":
+        with mock.patch.object(site.store, method, side_effect=KeyError("hunter2")):
+            tick(scheduler, name=method)
+    assert queued(site) == 3
+    assert "KeyError in remaining_estimate" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_a_tick_that_another_beat_has_sent_has_a_result_that_says_so(site):
+    entry = Scheduler.Entry("tick", "work", schedule=600, args=["k"], app=site.app)
+    first, second = (scheduler_of(site).apply_async(entry) for _ in range(2))
+    assert first.id != second.id
+    assert (second.state, type(second.result)) == ("REVOKED", TaskSkipped)
+
+
+ONE_OFF = """
+from harness.app import app
+from redbeat import RedBeatSchedulerEntry
+from redbeat.schedules import rrule
+
+once, before = rrule("DAILY", count=1), app.now().replace(year=2000)
+RedBeatSchedulerEntry("tick", "work", once, args=["k"], last_run_at=before, app=app).save()
+"""
+
+
+def test_redbeat_sends_the_only_tick_of_a_rule_once(site):
+    (site.folder / "one_off.py").write_text(ONE_OFF)
+    site.configure(imports=["one_off"], beat_max_loop_interval=0.1, redbeat_lock_timeout=600)
+    beat = site.celery("beat", "-l", "DEBUG", "-S", "redbeat.RedBeatScheduler")
+    until(lambda: beat.logs().count("Selecting tasks") >= 5, 90)
+    assert queued(site) == 1
+    assert "WARNING" not in beat.logs()
 
 
 def test_a_failed_publish_frees_the_tick(site):
