@@ -1,9 +1,11 @@
 """Shows a skip in the result backend, for the call and for all that waits on it."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from celery import Task, states
+from celery import Task, signals, states
+from celery.app import pop_current_task, push_current_task
 from celery.app.task import Context
 
 from celery_dlock import internals
@@ -19,23 +21,50 @@ def stores_errors(task: Task, request: dict[str, Any]) -> bool:
 
 def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskSkipped) -> None:
     """Celery's own walk down a chain writes over results, and does not go into groups."""
-    backend, own = task.backend, Context(request, id=task_id)
+    backend, own = task.backend, Context(request, id=task_id, called_directly=False)
     try:
-        if stores_errors(task, request):
-            _store(backend, own, skipped)
-        ends = [own]
-        for link in request.get("chain") or ():
-            for options, is_end in _calls_in(link):
-                later = Context(options, id=options["task_id"], group=options.get("group_id"))
+        later = [
+            (Context(options, id=options["task_id"], group=options.get("group_id")), is_end)
+            for link in request.get("chain") or ()
+            for options, is_end in _calls_in(link)
+        ]
+        stores_own = stores_errors(task, request)
+        # A chord that ends runs or sends its errbacks from here.
+        in_chord = own.chord or any(call.chord for call, _ in later)
+        needs_set_up = in_chord or ((stores_own or later) and _is_djangos(backend))
+        with _between_task_signals(task, own, skipped) if needs_set_up else nullcontext():
+            if stores_own:
+                _store(backend, own, skipped)
+            ends = [own]
+            for call, is_end in later:
                 # One that is skipped already has been counted, by another member of its group.
-                if _store(backend, later, skipped) != states.REVOKED and is_end:
-                    ends.append(later)
-        # Last, because a chord that is complete reads the results of all its members.
-        for end in ends:
-            if end.chord:
-                backend.on_chord_part_return(end, states.REVOKED, skipped)
+                if _store(backend, call, skipped) != states.REVOKED and is_end:
+                    ends.append(call)
+            # Last, because a chord that is complete reads the results of all its members.
+            for end in ends:
+                if end.chord:
+                    backend.on_chord_part_return(end, states.REVOKED, skipped)
     except Exception:
         logger.exception("The result backend did not take the skip of %s.", task_id)
+
+
+def _is_djangos(backend: object) -> bool:
+    return any(cls.__module__.startswith("django_celery_results.") for cls in type(backend).__mro__)
+
+
+@contextmanager
+def _between_task_signals(task: Task, request: Context, skipped: TaskSkipped) -> Iterator[None]:
+    """Django replaces dead connections, and a tenant's schema is chosen, in these two signals."""
+    call = {"task_id": request.id, "task": task, "args": request.args, "kwargs": request.kwargs}
+    push_current_task(task)
+    task.request_stack.push(request)
+    try:
+        signals.task_prerun.send(sender=task, **call)
+        yield
+    finally:
+        signals.task_postrun.send(sender=task, **call, retval=skipped, state=states.REVOKED)
+        task.request_stack.pop()
+        pop_current_task()
 
 
 def _store(backend: Any, request: Context, skipped: TaskSkipped) -> str:

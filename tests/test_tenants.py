@@ -1,0 +1,89 @@
+"""django-tenants and tenant-schemas-celery on PostgreSQL, with tracing headers on every message."""
+
+import json
+import os
+from xmlrpc.client import ServerProxy
+
+import pytest
+from celery.states import READY_STATES
+from terminal import ROOT, Terminal
+
+from harness.observer import Observer
+from harness.postgresql import PostgreSQL
+from harness.processes import ask, free_port, until
+
+pytestmark = pytest.mark.xdist_group("postgresql")
+TENANTS = ["acme", "globex", "initech"]
+
+
+def terminal_in(folder, database, **env):
+    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    env |= {"DJANGO_SETTINGS_MODULE": "tenants.settings", "DATABASE_PORT": database.port}
+    return Terminal(folder, PYTHONPATH=paths, SITE=folder, **env)
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    with PostgreSQL() as server:
+        with terminal_in(tmp_path_factory.mktemp("tenants"), server) as terminal:
+            terminal.run(f"python -m tenants.create {' '.join(TENANTS)}")
+        yield server
+
+
+class Project(Observer):
+    def __init__(self, terminal):
+        super().__init__(terminal.folder)
+        self.terminal = terminal
+
+    def start(self, options=None, **settings):
+        """A worker of two slots and a web process, with these options for `report`."""
+        settings["task_annotations"] = {"report": options or {}}
+        self.terminal.env["SETTINGS"], port = json.dumps(settings), free_port()
+        self.terminal.launch(f"python -m tenants.web {port}")
+        (self.worker,) = self.terminal.workers("tenants.celery")
+        until(lambda: ask(port), 90, "the web process listens")
+        self.web = ServerProxy(f"http://127.0.0.1:{port}")
+
+    def hold(self, tenant):
+        """Send a call that runs until the gate opens, and wait until it does run."""
+        task_id = self.web.send(tenant)
+        return until(lambda: self.seen("start", id=task_id), what=f"{tenant}'s call runs")[0]
+
+    def outcome(self, tenant, task_id):
+        until(lambda: self.web.outcome(tenant, task_id)[0] in READY_STATES, what="a result")
+        return tuple(self.web.outcome(tenant, task_id))
+
+    def assert_own_result(self, tenant, task_id):
+        assert self.outcome(tenant, task_id) == ("SUCCESS", f"report 1 of {tenant}")
+
+
+@pytest.fixture
+def project(folder, database, redis_server):
+    with terminal_in(folder, database, REDIS_URL=redis_server.url) as terminal:
+        yield Project(terminal)
+
+
+def test_a_locked_task_runs_in_its_tenants_schema(project):
+    project.start()
+    project.open("go")
+    project.assert_own_result("acme", project.web.send("acme"))
+    assert {"sentry-trace", "traceparent"} <= set(project.seen("start")[0].headers)
+    assert project.web.apply("globex") == "report 1 of globex"
+
+
+def test_skips_and_their_chords_end_in_the_tenants_schema_after_connections_are_closed(
+    project, database
+):
+    project.start({"on_contention": "skip"})
+    holder = project.hold("acme")
+    for _ in range(2):
+        assert project.outcome("acme", project.web.send("acme"))[0] == "REVOKED"
+        database.execute(
+            "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE pid <> ALL(%s) "
+            "AND pid <> pg_backend_pid() AND backend_type = 'client backend'",
+            [holder.backend, project.web.backend_pid()],
+        )
+    assert project.outcome("acme", project.web.send_chord("acme"))[0] == "FAILURE"
+    assert until(lambda: project.seen("errback"))[0].schema == "acme"
+    project.open("go")
+    project.assert_own_result("acme", holder.id)
