@@ -1,6 +1,7 @@
 """Lets any number of beats run: each tick of a locked task is sent by the first to claim it."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import datetime, time, timedelta
 from functools import partial
 from time import monotonic
@@ -12,6 +13,7 @@ from celery.result import EagerResult
 from celery.schedules import crontab
 
 from celery_dlock.claims import TICK
+from celery_dlock.context import CallContext, HeaderRules, custom_headers
 from celery_dlock.equality import ROUTING
 from celery_dlock.errors import LockError, TaskSkipped
 from celery_dlock.keys import Unstable, canonical, checked_key, digest
@@ -24,12 +26,26 @@ from celery_dlock.stores.base import Bid, Claim, Store, View
 CLOCK_ALLOWANCE = 600
 LONGEST_SEND = 30
 _CRON_FIELDS = ("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
+_left_to_others: ContextVar[set[str]] = ContextVar("dlock_ticks")
+"""While an entry is being applied, the keys on which another beat came first."""
 
 
 def share_ticks(sender: Any, **_: object) -> None:
     scheduler = sender.scheduler
     # Unlike `apply_entry`, this method lets a failed publish show.
     scheduler.apply_async = partial(_send_once, scheduler, scheduler.apply_async, new_id())
+    scheduler.apply_entry = partial(_apply_whole, scheduler.apply_entry)
+
+
+def _apply_whole(apply_entry: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A scheduler may send one tick for each tenant. If a beat took over halfway through those,
+    its claim would keep the other beat's next tick from the first half.
+    """
+    token = _left_to_others.set(set())
+    try:
+        return apply_entry(*args, **kwargs)
+    finally:
+        _left_to_others.reset(token)
 
 
 def _send_once(
@@ -37,20 +53,23 @@ def _send_once(
 ) -> Any:
     if not hasattr(type(scheduler.app.tasks.get(entry.task)), "lock_options"):
         return send(entry, *args, **kwargs)
-    started = monotonic()
+    started, left_to_others = monotonic(), _left_to_others.get(set())
     try:
-        key = checked_key(f"beat:{entry.task}:{_identity(entry)}")
+        headers = custom_headers(entry.options.get("headers") or {})
+        context = HeaderRules(scheduler.app.conf).context_of(headers)
+        key = checked_key(f"beat:{entry.task}:{_identity(entry, context)}")
         claim = _claim(entry.schedule, beat)
         # The hold keeps other beats out until the claim, which only a publish earns, is written.
         bid = Bid(key, new_id(), label=write_label(entry.task), barriers=[claim.name])
         store = runtime_of(scheduler.app).keeper.store
-        is_ours = _take_tick(store, bid, claim)
+        is_ours = key not in left_to_others and _take_tick(store, bid, claim)
     except Exception as error:
         logger.warning(
             "Sending %s without knowing whether another beat has. %s", entry.name, _reason(error)
         )
         return send(entry, *args, **kwargs)
     if not is_ours:
+        left_to_others.add(key)
         logger.info("Not sending %s: another beat has sent this tick.", entry.name)
         if kwargs.get("advance", True):
             scheduler.reserve(entry)
@@ -91,7 +110,7 @@ def _take_tick(store: Store, bid: Bid, claim: Claim) -> bool:
     return not isinstance(answer, View)
 
 
-def _identity(entry: Any) -> str:
+def _identity(entry: Any, context: CallContext) -> str:
     schedule = entry.schedule
     if isinstance(schedule, crontab):
         when = [*(sorted(getattr(schedule, field)) for field in _CRON_FIELDS), str(schedule.tz)]
@@ -100,6 +119,8 @@ def _identity(entry: Any) -> str:
     route = [entry.options.get(name) for name in ROUTING]
     keywords = [part for pair in sorted((entry.kwargs or {}).items()) for part in pair]
     parts = [entry.name, when, *route, list(map(_form, entry.args or ())), *keywords]
+    if context:
+        parts.append(context)
     return digest(" ".join(map(_form, parts)))
 
 

@@ -117,8 +117,8 @@ def test_a_tick_during_the_previous_run_is_a_quiet_skip(site):
     assert "ERROR" not in worker.logs()
 
 
-def scheduler_of(site):
-    service = Service(site.app, scheduler_cls=Scheduler)
+def scheduler_of(site, cls=Scheduler):
+    service = Service(site.app, scheduler_cls=cls)
     beat_init.send(sender=service)
     return service.scheduler
 
@@ -139,6 +139,8 @@ def test_entries_that_differ_share_no_claim(site):
         {"args": ["other"]},
         {"kwargs": {"tag": 1}},
         {"options": {"queue": site.conf["task_default_queue"]}},
+        {"options": {"headers": {"tenant": "acme"}}},
+        {"options": {"headers": {"tenant": "globex"}}},
         {"schedule": 601},
         {"task": "plain"},
     ]
@@ -146,6 +148,29 @@ def test_entries_that_differ_share_no_claim(site):
         tick(second, **difference)
     tick(first, task="plain")
     assert queued(site) == 2 + len(differences)
+
+
+def test_headers_that_are_no_context_do_not_tell_entries_apart(site):
+    site.configure(dlock_ignore_headers=["host"])
+    tick(scheduler_of(site))
+    headers = {"periodic_task_name": "tick", "sentry-monitor-check-in-id": "1", "host": "b"}
+    tick(scheduler_of(site), options={"headers": headers | {"celery_beat_task": True}})
+    assert queued(site) == 1
+
+
+def test_a_beat_does_not_take_over_halfway_through_its_tenants(site):
+    class ForEachTenant(Scheduler):
+        def apply_entry(self, entry, producer=None):
+            super().apply_entry(entry, producer)
+            until(lambda: not any(view.claims for _, view in site.store.survey()))
+            super().apply_entry(entry, producer)
+
+    first, second = scheduler_of(site), scheduler_of(site, ForEachTenant)
+    tick(first, schedule=2)
+    tick(second, schedule=2)
+    assert queued(site) == 1
+    tick(first, schedule=2)
+    assert queued(site) == 2
 
 
 def test_a_beat_is_not_stopped_by_its_own_claim(site):
