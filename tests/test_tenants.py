@@ -87,3 +87,65 @@ def test_skips_and_their_chords_end_in_the_tenants_schema_after_connections_are_
     assert until(lambda: project.seen("errback"))[0].schema == "acme"
     project.open("go")
     project.assert_own_result("acme", holder.id)
+
+
+def test_under_skip_only_a_tenants_own_duplicate_is_skipped(project):
+    project.start()
+    first, other = project.hold("acme").id, project.web.send("globex")
+    # With one free slot, the other tenant's call has had its try before this one.
+    assert project.outcome("acme", project.web.send("acme"))[0] == "REVOKED"
+    project.open("go")
+    project.assert_own_result("acme", first)
+    project.assert_own_result("globex", other)
+    assert project.most_at_once() == 1
+    assert project.worker.logs().count("'_schema_name'") == 1
+
+
+def test_under_unique_only_a_tenants_own_duplicate_is_not_sent(project, redis_server):
+    project.start({"unique": True})
+    running, queued = project.hold("acme").id, project.web.send("globex")
+    assert running != queued
+    assert [project.web.send("acme"), project.web.send("globex")] == [running, queued]
+    assert redis_server.client.info("commandstats")["cmdstat_lpush"]["calls"] == 2
+    project.open("go")
+    project.assert_own_result("acme", running)
+    project.assert_own_result("globex", queued)
+
+
+def test_a_send_that_is_dropped_leaves_no_span_open(project):
+    project.start({"unique": True})
+    assert project.hold("acme").id == project.web.send("acme")
+    started, ended = (
+        project.seen(f"span_{e}", name="apply_async/report") for e in ("start", "end")
+    )
+    assert len(started) == len(ended) > 0
+    assert not project.web.is_in_a_span()
+
+
+def test_with_the_header_in_the_key_tenants_run_side_by_side(project):
+    project.start({"unique": True}, dlock_key_headers=["_schema_name"])
+    running = {tenant: project.hold(tenant).id for tenant in TENANTS[:2]}
+    assert project.most_at_once() == 2
+    assert {tenant: project.web.send(tenant) for tenant in running} == running
+    project.open("go")
+    for tenant, task_id in running.items():
+        project.assert_own_result(tenant, task_id)
+
+
+@pytest.mark.parametrize("tenants", [None, TENANTS], ids=["all tenants", "named tenants"])
+def test_two_beats_run_every_tenants_tick_once(project, tenants):
+    entry = {"task": "report", "schedule": 3600, "args": [1], "tenant_schemas": tenants}
+    project.start(beat_schedule={"tick": entry}, beat_max_loop_interval=0.1)
+    line = "celery -A tenants.celery beat -l INFO -S tenants.beat:Overdue"
+    beats = [project.terminal.launch(line) for _ in range(2)]
+
+    def ticks_handled():
+        assert [beat.status for beat in beats] == ["running"] * 2
+        return len(project.seen("tick")) == 2 * (len(tenants) if tenants else 1)
+
+    until(ticks_handled, 90)
+    assert len(project.seen("span_end", name="apply_async/report")) == len(TENANTS)
+    until(lambda: project.worker.logs().count("] received") == len(TENANTS))
+    project.open("go")
+    until(lambda: len(project.seen("end")) == len(TENANTS), what="each tenant has had a run")
+    assert sorted(note.schema for note in project.seen("start")) == TENANTS

@@ -5,16 +5,14 @@ from xmlrpc.server import SimpleXMLRPCServer
 
 import django
 from celery import chord
-from celery.signals import after_task_publish
 from django.db import connection
 from django_tenants.utils import schema_context
 from opentelemetry import trace
 
-from tenants.celery import app, collect, failed, observer, report
+from tenants.celery import app, collect, failed, report
 
 django.setup()
 server = SimpleXMLRPCServer(("127.0.0.1", int(sys.argv[1])), logRequests=False)
-after_task_publish.connect(lambda **_: observer.note("published"), weak=False)
 
 
 @server.register_function
