@@ -30,11 +30,13 @@ def spawn(target: Callable[[], object], name: str) -> None:
 mutex: Callable[[], threading.Lock] = _unpatched("allocate_lock")
 """Makes a lock for sections that never yield."""
 
+thread_id: Callable[[], int] = _unpatched("get_ident")
+"""The same for all the greenlets of a thread."""
+
 
 def socket_domain() -> Callable[[], int]:
     """Tells apart callers who cannot share a socket: gevent ties one to its thread's hub."""
-    identify: Callable[[], int] = _unpatched("get_ident") if is_green() else int
-    return identify
+    return thread_id if is_green() else int
 
 
 class Bell:

@@ -1,4 +1,4 @@
-"""An interrupt can land anywhere in a body, also inside Celery's own code."""
+"""LockLost can be raised inside Celery's own code."""
 
 from celery import Celery
 from celery.app.trace import trace_task
@@ -14,7 +14,8 @@ def test_a_lock_that_is_lost_while_a_retry_is_sent_fails_the_call_and_does_not_d
     class SlowBroker(LockedTask):
         def apply_async(self, *args, **kwargs):
             runtime.runtime_of(app).keeper.store.release(self.lock.key, self.lock.owner)
-            until(lambda: False, what="the interrupt has come")
+            until(lambda: self.lock.lost)
+            self.lock.check()
 
     @app.task(base=SlowBroker, bind=True, shared=False)
     def flaky(self):

@@ -16,7 +16,7 @@ class Witness:
         """A hold is about to be asked for."""
 
     def note(self, hold: "Hold") -> None:
-        """Its deadline has changed, or whether it can be interrupted."""
+        """Its deadline has changed, or whether it is lost or can be interrupted."""
 
     def forget(self, hold: "Hold") -> None:
         """A hold is surely not in the store."""
@@ -35,7 +35,9 @@ class Hold:
     """When, on the monotonic clock, the hold counts as lost unless it is renewed."""
     loss = ""
     depth = 1
-    is_released = False
+    is_released = was_interrupted = False
+    was_raised = False
+    """LockLost has been raised for it, by an interrupt or by `check`."""
     interrupt: Callable[[], None] | None = None
     """Stops the body that depends on the hold, while there is one."""
     among: "Held | None" = None
@@ -55,6 +57,7 @@ class Hold:
             self.deadline = max(self.deadline, self.witness.vouches_until(self))
             if monotonic() > self.deadline:
                 self.loss = "its lease could not be renewed in time"
+                self.witness.note(self)
         return bool(self.loss)
 
     @property
@@ -68,6 +71,7 @@ class Hold:
             raise self.error()
 
     def error(self) -> LockLost:
+        self.was_raised = True
         return LockLost(f"The lock on {self.key!r} is lost: {self.loss}.")
 
     def __repr__(self) -> str:

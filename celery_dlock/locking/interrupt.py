@@ -1,6 +1,9 @@
-"""Raises LockLost inside a body, in the best way that its thread allows."""
+"""Raises LockLost inside a body, at a safe point, again and again until the body ends.
 
-import ctypes
+A body that runs Python is stepped through until it reaches such a point. One that is blocked is
+woken by a signal, or under gevent by a throw. In other threads it has to wake by itself.
+"""
+
 import signal
 import sys
 import threading
@@ -11,10 +14,16 @@ from typing import Any
 from celery_dlock import native
 from celery_dlock.errors import LockLost
 from celery_dlock.locking.hold import Hold
+from celery_dlock.locking.safe_points import (
+    SafePoints,
+    is_candidate,
+    outside_atomic_code,
+    stack_under,
+)
+from celery_dlock.locking.stepping import Stepper
 
 # Ignored by default, and unused by Celery.
 SIGNAL = signal.SIGURG
-_PUBLISH = ("kombu.messaging", "publish")
 
 _signalled_thread: int | None = None
 _signalled: list["_Body"] = []
@@ -25,81 +34,89 @@ def accept_signals() -> None:
     global _signalled_thread
     if threading.current_thread() is threading.main_thread() and not native.is_green():
         signal.signal(SIGNAL, _on_signal)
-        _signalled_thread = threading.get_ident()
+        _signalled_thread = native.thread_id()
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
     while _signalled:
-        if (body := _signalled.pop()).may_stop_at(frame):
-            raise body.hold.error()
+        _signalled.pop().raise_if_blocked(frame)
 
 
 class _Body:
-    def __init__(self, hold: Hold) -> None:
-        self.hold = hold
-        self._running = True
-        self._interrupted = False
+    _safe_points: SafePoints
+    _is_watched = False
+    _greenlet: Any = None
+    _resting_at: tuple[FrameType, int] | None = None
+    """Where the body was at the last look, unless it has moved since."""
+
+    def __init__(self, hold: Hold, caller: FrameType) -> None:
+        self._hold = hold
+        self._caller: FrameType | None = caller
         self._mutex = native.mutex()
-        self._thread = threading.get_ident()
-        self._is_green = native.is_green()
-        if self._is_green:
+        self._thread = native.thread_id()
+        self._stepper = Stepper()
+        if native.is_green():
             gevent = sys.modules["gevent"]
             self._greenlet, self._hub = gevent.getcurrent(), gevent.get_hub()
 
     def interrupt(self) -> None:
-        """Is called again and again until the body has been interrupted."""
+        """Is called from another thread, again and again until the body ends."""
         with self._mutex:
-            if not self._running or self._interrupted:
+            suspended = self._greenlet.gr_frame if self._greenlet else None
+            if not (stack := self._stack(suspended or sys._current_frames().get(self._thread))):
                 return
-            if self._is_green:
+            if not self._is_watched:
+                self._safe_points, self._is_watched = SafePoints(self._hold), True
+            self._safe_points.forget_all_but(stack)
+            before, self._resting_at = self._resting_at, (stack[0], stack[0].f_lasti)
+            is_blocked = before == self._resting_at
+            self._stepper.watch(self._step, outside_atomic_code(stack))
+            if suspended:
                 self._hub.loop.run_callback_threadsafe(self._throw)
-            elif self._thread == _signalled_thread:
+            elif is_blocked and self._thread == _signalled_thread:
                 _signalled.append(self)
                 signal.pthread_kill(self._thread, SIGNAL)
-            elif self.may_stop_at(sys._current_frames().get(self._thread)):
-                self._set_pending(ctypes.py_object(LockLost))
 
-    def may_stop_at(self, frame: FrameType | None) -> bool:
-        """True once. Not in a publish: kombu would wait for ever to close its half-read channel."""
-        while frame and frame.f_code is not run_interruptibly.__code__:
-            if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _PUBLISH:
-                return False
-            frame = frame.f_back
-        if self._interrupted or not self._running:
-            return False
-        self._interrupted = True
-        return True
+    def _stack(self, frame: FrameType | None) -> list[FrameType]:
+        caller = self._caller
+        return stack_under(caller, frame) if caller else []
+
+    def _step(self, frame: FrameType) -> None:
+        if native.thread_id() == self._thread:
+            self._resting_at = None
+            stack = self._stack(frame) if is_candidate(frame) else []
+            if stack and self._safe_points.while_running(stack):
+                raise self._error()
+
+    def raise_if_blocked(self, frame: FrameType | None) -> None:
+        is_blocked = frame and self._resting_at == (frame, frame.f_lasti)
+        if is_blocked and self._safe_points.while_blocked(self._stack(frame)):
+            raise self._error()
 
     def _throw(self) -> None:
-        if self.may_stop_at(self._greenlet.gr_frame):
-            self._greenlet.throw(self.hold.error())
+        if self._safe_points.while_blocked(self._stack(self._greenlet.gr_frame)):
+            self._greenlet.throw(self._error())
 
-    def _set_pending(self, error: object) -> None:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), error)
+    def _error(self) -> LockLost:
+        self._resting_at, self._hold.was_interrupted = None, True
+        self._safe_points.forget_all_but([])
+        return self._hold.error()
 
     def end(self) -> None:
-        self._running = False
+        self._caller = None
         with self._mutex:
-            if self._interrupted and not self._is_green:
-                self._set_pending(None)
+            if self._is_watched:
+                self._stepper.stop(self._step)
 
 
 def run_interruptibly(hold: Hold, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    body, outer, results = _Body(hold), hold.interrupt, []
+    body, outer = _Body(hold, sys._getframe()), hold.interrupt
     try:
-        try:
-            hold.interrupt = body.interrupt
-            hold.witness.note(hold)
-            hold.check()
-            results.append(function(*args, **kwargs))
-        finally:
-            body.end()
-    except LockLost as error:
-        # An interrupt that arrives just after the body returned must not cost it its result.
-        if not results:
-            error.args = error.args or hold.error().args
-            raise
+        hold.interrupt = body.interrupt
+        hold.witness.note(hold)
+        hold.check()
+        return function(*args, **kwargs)
     finally:
+        body.end()
         hold.interrupt = outer
         hold.witness.note(hold)
-    return results[0]

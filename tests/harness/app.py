@@ -1,11 +1,15 @@
 """The app that the tests' workers and beats run. A call's keywords say what its body does."""
 
 import ctypes
+import errno
+import logging
 import os
 import pickle
+import shutil
 import signal
+import subprocess
+import sys
 import time
-from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime, timezone
 from pathlib import Path
@@ -62,10 +66,53 @@ class Script:
         self.observer.note("deaf")
 
     def carry_on(self, _):
+        """Works on in its handler, which is left alone for longer than prefork waits."""
+        self.carry_on_after({"_show_life": None})
+
+    def _show_life(self, _=None):
         while True:
-            with suppress(LockLost):
-                time.sleep(0.01)
-                self.observer.note("alive", key=self.key)
+            time.sleep(0.01)
+            self.observer.note("alive", key=self.key)
+
+    def swallow_errors(self, _):
+        try:
+            for _ in range(60):
+                try:
+                    self.observer.note("working")
+                    self.gate("never")
+                except Exception:
+                    self.observer.note("swallowed")
+        finally:
+            time.sleep(0.4)
+            self.observer.note("cleaned up")
+
+    def log(self, _):
+        logger = logging.getLogger("chatter")
+        logger.propagate = False
+        logger.handlers = logger.handlers or [logging.FileHandler(os.devnull)]
+        self.observer.note("logging", id=self.task.request.id)
+        while True:
+            logging.getLogger("chatter").warning("Still here.")
+
+    def run_program(self, name):
+        """A shell with no environment starts the program, so that is a grandchild."""
+        subprocess.run(["/bin/sh", "-c", '"$@"; true', "sh", *_program(name)], env={})
+
+    def leave_program(self, name):
+        subprocess.Popen(_program(name))
+
+    def detach_program(self, name):
+        subprocess.Popen(_program(name), start_new_session=True)
+
+    def carry_on_after(self, script):
+        try:
+            for verb, argument in script.items():
+                getattr(self, verb)(argument)
+        except LockLost:
+            self._show_life()
+
+    def empty_tmpdir(self, _):
+        shutil.rmtree(os.environ["TMPDIR"])
 
     def until_lost(self, _):
         while not self.task.lock.lost:
@@ -109,6 +156,13 @@ class Script:
 
     def call(self, arguments):
         self.task(arguments[0], **arguments[1])
+
+
+def _program(name):
+    """A command that notes its start, and then idles for a minute."""
+    code = "import sys, time, observer; observer.Observer(sys.argv[1]).note(sys.argv[2])"
+    code = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); {code}; time.sleep(60)"
+    return [sys.executable, "-S", "-c", code, os.environ["SITE"], name]
 
 
 def _note(what, **fields):
@@ -280,8 +334,27 @@ def __getattr__(name):
     observer = Observer(os.environ["SITE"])
     after_task_publish.connect(lambda **_: observer.note("published"), weak=False)
     _bend_time(app)
+    _break_plumbing(observer)
     beat_init.connect(lambda **_: observer.note("beat_init"), weak=False)
     return app
+
+
+def _break_plumbing(observer):
+    """BREAK names a function of `os`, which fails for our code while a gate is open."""
+    if name := os.environ.get("BREAK"):
+        working = getattr(os, name)
+
+        def broken(*args):
+            if "celery_dlock" in sys._getframe(1).f_globals["__name__"] and is_broken():
+                observer.note("failed")
+                raise OSError(errno.ENOMEM, "as told")
+            return working(*args)
+
+        def is_broken():
+            in_main = billiard.current_process().name == "MainProcess"
+            return observer.is_open("broken-in-main" if in_main else "broken-in-children")
+
+        setattr(os, name, broken)
 
 
 def _bend_time(app):

@@ -1,0 +1,69 @@
+"""Reads from a function's bytecode where it cleans up, and where an exception skips no handler."""
+
+import dis
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+# CPython leaves some other instructions, such as that of `try:`, outside the enclosing handler.
+_ORDINARY = ("LOAD_", "BUILD_", "PUSH_NULL", "FOR_ITER")
+_HANDLER_ENDS = ("POP_EXCEPT", "RERAISE", "RAISE_VARARGS", "RETURN_", "END_ASYNC_FOR")
+_GOTOS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD")
+
+
+class Layout(NamedTuple):
+    """Sets of instruction offsets."""
+
+    line_starts: frozenset[int]
+    """Not those of `with` lines, which run once more just before `__exit__`."""
+    loop_ends: frozenset[int]
+    cleanup: frozenset[int]
+    """All that is in an `except` or `finally` block."""
+
+
+@lru_cache(maxsize=1024)
+def layout_of(code: CodeType) -> Layout:
+    program = list(dis.get_instructions(code))
+    line = {at: number for start, end, number in code.co_lines() for at in range(start, end, 2)}
+    with_lines = {line[op.offset] for op in program if op.opname == "WITH_EXCEPT_START"}
+    # By line, because a `finally` block is compiled again for each normal way out.
+    cleanup_lines = {line[offset] for offset in _in_handlers(program)} - {None}
+    loops = {op.offset: op.argval for op in program if _jumps(op) and op.argval <= op.offset}
+    heads = set(loops.values())
+    starts = {offset for offset, _ in dis.findlinestarts(code)} | heads
+    ordinary = {op.offset for op in program if op.opname.startswith(_ORDINARY)}
+    return Layout(
+        frozenset(at for at in starts & ordinary if line[at] not in with_lines),
+        frozenset(end for end, head in loops.items() if not _is_exit(program, head)),
+        # A jump out of a handler is past its end.
+        frozenset(at for at in line if line[loops.get(at, at)] in cleanup_lines),
+    )
+
+
+def _jumps(op: dis.Instruction) -> bool:
+    return op.opcode in dis.hasjrel or op.opcode in dis.hasjabs
+
+
+def _is_exit(program: list[dis.Instruction], offset: int) -> bool:
+    """Whether the code there loads `None`, as it does to call `__exit__`."""
+    op = next(op for op in program if op.offset >= offset and op.opname != "NOP")
+    return op.opname == "LOAD_CONST" and op.argval is None
+
+
+def _in_handlers(program: list[dis.Instruction]) -> Iterator[int]:
+    index = {op.offset: number for number, op in enumerate(program)}
+    # Python 3.10 names a handler where its block begins. Later ones mark the handler itself.
+    todo = [index[op.argval] for op in program if op.opname == "SETUP_FINALLY"]
+    todo += [index[op.offset] + 1 for op in program if op.opname == "PUSH_EXC_INFO"]
+    seen = set()
+    while todo:
+        op = program[number := todo.pop()]
+        if number in seen or op.opname == "WITH_EXCEPT_START":
+            continue
+        seen.add(number)
+        yield op.offset
+        if _jumps(op):
+            todo.append(index[op.argval])
+        if not op.opname.startswith(_HANDLER_ENDS + _GOTOS):
+            todo.append(number + 1)
