@@ -1,5 +1,6 @@
 """A busy worker does not wait for the answer to a release, and loses nothing by that."""
 
+import socket
 from contextlib import closing, suppress
 
 import pytest
@@ -9,8 +10,8 @@ from celery_dlock.locking import releases
 from celery_dlock.locking.hold import Hold, Witness
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.keeper import Keeper
-from celery_dlock.pool.ledger import SUFFIX, LedgerReader, LedgerWriter
-from celery_dlock.stores import open_store
+from celery_dlock.pool.ledger import LedgerReader, LedgerWriter
+from celery_dlock.stores import descriptors, open_store
 from celery_dlock.stores.base import Bid, Claim
 from celery_dlock.stores.memory import MemoryStore
 from harness.processes import until
@@ -99,11 +100,12 @@ def test_of_a_burst_of_releases_one_at_most_is_left_to_repeat(no_second_tries, k
     assert repeated == ["0"]
 
 
-def test_the_supervisor_is_not_asked_to_renew_a_posted_hold(no_second_tries, always_busy, folder):
+def test_the_supervisor_is_not_asked_to_renew_a_posted_hold(no_second_tries, always_busy):
     store = MemoryStore(LEASE)
     store.post_release = lambda key, owner, then: None
-    with closing(Keeper(store, LedgerWriter(folder))) as keeper:
-        hold, ledger = take(keeper), LedgerReader(next(folder.glob(f"*{SUFFIX}")))
+    entrance, arrivals = socket.socketpair()
+    with entrance, arrivals, closing(Keeper(store, LedgerWriter(entrance))) as keeper:
+        hold, ledger = take(keeper), LedgerReader(descriptors.receive(arrivals))
         assert [bool(entry.deadline) for entry in ledger.entries()] == [True]
         keeper.release(hold, may_post=True)
         assert [bool(entry.deadline) for entry in ledger.entries()] == [False]

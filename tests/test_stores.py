@@ -3,6 +3,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache
 
 import pytest
 from hypothesis import given, settings
@@ -43,14 +44,17 @@ class TestZooKeeper(StoreSuite):
 
 class TestRelay(StoreSuite):
     @pytest.fixture
-    def connect(self, folder):
+    def connect(self):
         with ExitStack() as stack:
 
+            @cache
+            def relay(lease):
+                store = MemoryStore(lease)
+                return stack.enter_context(closing(Relay(lambda: store)))
+
             def connect(lease):
-                path, store = folder / str(lease), MemoryStore(lease)
-                if not path.exists():
-                    stack.callback(Relay(path, lambda: store).close)
-                return stack.enter_context(closing(RelayedStore(path, "relay", lease)))
+                store = RelayedStore(relay(lease).entrance, "relay", lease)
+                return stack.enter_context(closing(store))
 
             yield connect
 

@@ -118,3 +118,9 @@ def test_a_request_class_hears_of_failures_retries_and_time_limits(site):
         site.wait_for("request", id=result.id, callback=callback)
         assert callbacks(site, result)[0] == "on_accepted"
         assert callbacks(site, result).count(callback) == 1
+
+
+def test_the_eventlet_pool_is_refused_with_a_remedy(site):
+    worker = site.celery("worker", "-P", "eventlet")
+    assert worker.wait() != 0
+    assert "Start the worker with --pool=gevent" in worker.logs()

@@ -1,89 +1,119 @@
-"""A file in which a prefork child shows its holds to the main process.
+"""A file without a name, in which a prefork child shows its holds to the main process.
 
-The child writes through a memory map, so a hold costs it no system call. It also keeps the
-file locked, and the kernel's release of that lock is the proof of its death.
+The child writes through a memory map, so a hold costs it no write. It also keeps the file
+locked, and the kernel's release of that lock is the proof of its death.
 """
 
 import fcntl
-import json
 import mmap
 import os
 import struct
-from pathlib import Path
+import tempfile
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from celery_dlock import native
+from celery_dlock.errors import StoreUnavailable
 from celery_dlock.locking.hold import Hold, Witness
-from celery_dlock.locking.ids import new_id
+from celery_dlock.pool.subprocesses import Marker
+from celery_dlock.stores import descriptors
+from celery_dlock.stores.descriptors import Entrance
 
-SUFFIX = ".holds"
-FREE, HELD, INTERRUPTIBLE = range(3)
-_HEAD = struct.Struct("dB")
-_SLOT = struct.Struct(_HEAD.format + "32s215p")
-_STATE_OFFSET = 8
+# The first slot is the header. In each of the others the child writes a record, and the main
+# process writes a voucher.
+_SLOT_SIZE = 512
+_HEADER = struct.Struct("=qq")  # pid, session
+_STATE = struct.Struct("=d???")  # deadline, is in use, is interruptible, is lost
+_RECORD = struct.Struct(_STATE.format + "Q32s256p")  # the state, mark, owner, key
+_VOUCHER = struct.Struct("=d32s")  # deadline, owner
+_VOUCHER_OFFSET = _SLOT_SIZE - _VOUCHER.size
+_FREE = bytes(_STATE.size)
+
+_Slot = tuple[mmap.mmap, int]
 
 
 class Entry(NamedTuple):
+    offset: int
     key: str
     owner: str
     deadline: float
-    """0 until the hold is granted."""
+    """0 until the hold is granted, and once its release is on its way."""
     is_interruptible: bool
+    is_lost: bool
+    mark: int
+    """Processes that were started during the hold have this mark, or a later one."""
 
 
 class LedgerWriter(Witness):
-    def __init__(self, folder: Path) -> None:
-        path = folder / f"{os.getpid()}-{new_id()}"
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
-        # Seen before it is locked, the file would look like a dead child's.
-        self._path = path.rename(path.with_suffix(SUFFIX))
+    def __init__(self, supervisor: Entrance) -> None:
+        self._supervisor = supervisor
+        self._descriptor: int | None = None
         self._size = 0
-        self._free: list[tuple[mmap.mmap, int]] = []
-        self._slots: dict[Hold, tuple[mmap.mmap, int]] = {}
+        self._free: list[_Slot] = []
+        self._slots: dict[Hold, _Slot] = {}
+        self._marker = Marker()
         self._mutex = native.mutex()
 
     def announce(self, hold: Hold) -> None:
-        record = _SLOT.pack(0, HELD, hold.owner.encode(), hold.key.encode())
         with self._mutex:
-            pages, offset = self._slots[hold] = self._free.pop() if self._free else self._grow()
-            pages[offset : offset + _SLOT.size] = record
+            if not self._free:
+                self._make_room()
+            pages, offset = self._slots[hold] = self._free.pop()
+            names = hold.owner.encode(), hold.key.encode()
+            _RECORD.pack_into(pages, offset, 0, True, False, False, self._marker.renew(), *names)
 
     def note(self, hold: Hold) -> None:
         with self._mutex:
             if slot := self._slots.get(hold):
-                pages, offset = slot
-                head = _HEAD.pack(hold.deadline, INTERRUPTIBLE if hold.interrupt else HELD)
-                pages[offset : offset + _HEAD.size] = head
+                # Not `pack_into`, which clears the place first: the slot would look free.
+                state = _STATE.pack(hold.deadline, True, hold.interrupt, hold.loss)
+                slot[0][slot[1] : slot[1] + _STATE.size] = state
 
     def forget(self, hold: Hold) -> None:
         with self._mutex:
             if slot := self._slots.pop(hold, None):
-                slot[0][slot[1] + _STATE_OFFSET] = FREE
+                slot[0][slot[1] : slot[1] + _STATE.size] = _FREE
                 self._free.append(slot)
 
-    def _grow(self) -> tuple[mmap.mmap, int]:
-        # Earlier maps stay open: closing any descriptor of the file would drop its lock.
-        more = self._size or mmap.ALLOCATIONGRANULARITY
-        os.pwrite(self._descriptor, bytes(more), self._size)
-        pages = mmap.mmap(self._descriptor, more, offset=self._size)
-        self._size += more
-        self._free += [(pages, offset) for offset in range(_SLOT.size, more, _SLOT.size)]
-        return pages, 0
-
     def vouches_until(self, hold: Hold) -> float:
-        try:
-            return float(json.loads(_kept(self._path).read_text()).get(hold.owner, 0))
-        except FileNotFoundError:
+        if not (slot := self._slots.get(hold)):
             return 0
+        deadline, owner = _VOUCHER.unpack_from(slot[0], slot[1] + _VOUCHER_OFFSET)
+        return float(deadline) if owner == hold.owner.encode() else 0
+
+    def mark_of(self, hold: Hold) -> int:
+        slot = self._slots.get(hold)
+        return _entry(*slot).mark if slot else 0
+
+    def _make_room(self) -> None:
+        try:
+            if self._descriptor is None:
+                self._descriptor = self._open()
+            more = self._size or mmap.ALLOCATIONGRANULARITY
+            start = self._size or _SLOT_SIZE
+            os.pwrite(self._descriptor, bytes(self._size + more - start), start)
+            # Earlier maps stay open: closing any descriptor of the file would drop its lock.
+            pages = mmap.mmap(self._descriptor, more, offset=self._size)
+        except OSError as error:
+            raise StoreUnavailable(f"This child cannot be supervised: {error}.") from error
+        self._free += [(pages, offset) for offset in range(start - self._size, more, _SLOT_SIZE)]
+        self._size += more
+
+    def _open(self) -> int:
+        descriptor = _anonymous_file()
+        with ExitStack() as on_failure:
+            on_failure.callback(os.close, descriptor)
+            fcntl.lockf(descriptor, fcntl.LOCK_EX)
+            os.write(descriptor, _HEADER.pack(os.getpid(), os.getsid(0)))
+            descriptors.send(self._supervisor, descriptor)
+            on_failure.pop_all()
+        return descriptor
 
 
 class LedgerReader:
-    def __init__(self, path: Path) -> None:
-        self.pid = int(path.name.partition("-")[0])
-        self._path = path
-        self._descriptor = os.open(path, os.O_RDWR)
-        self._vouched: dict[str, float] = {}
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self.pid, self.session = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0))
 
     def is_dead(self) -> bool:
         try:
@@ -94,26 +124,26 @@ class LedgerReader:
 
     def entries(self) -> list[Entry]:
         data = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
-        data = data[: len(data) - len(data) % _SLOT.size]
-        return [
-            Entry(key.decode(errors="replace"), owner.decode(), deadline, state == INTERRUPTIBLE)
-            for deadline, state, owner, key in _SLOT.iter_unpack(data)
-            if state != FREE
-        ]
+        offsets = range(_SLOT_SIZE, len(data) - _SLOT_SIZE + 1, _SLOT_SIZE)
+        return [_entry(data, offset) for offset in offsets if not data.startswith(_FREE, offset)]
 
-    def vouch(self, deadlines: dict[str, float]) -> None:
-        """Tell the child, for when it can run Python again, how long we have kept its holds."""
-        if deadlines and deadlines != self._vouched:
-            draft = self._path.with_suffix(".draft")
-            draft.write_text(json.dumps(deadlines))
-            draft.rename(_kept(self._path))
-            self._vouched = deadlines
+    def vouch(self, entry: Entry, deadline: float) -> None:
+        """Tell the child, for when it can run Python again, how long we have kept its hold."""
+        voucher = _VOUCHER.pack(deadline, entry.owner.encode())
+        os.pwrite(self._descriptor, voucher, entry.offset + _VOUCHER_OFFSET)
 
-    def remove(self) -> None:
+    def close(self) -> None:
         os.close(self._descriptor)
-        self._path.unlink(missing_ok=True)
-        _kept(self._path).unlink(missing_ok=True)
 
 
-def _kept(ledger: Path) -> Path:
-    return ledger.with_suffix(".kept")
+def _entry(data: bytes | mmap.mmap, offset: int) -> Entry:
+    deadline, _, is_interruptible, is_lost, mark, owner, key = _RECORD.unpack_from(data, offset)
+    names = key.decode(errors="replace"), owner.decode(errors="replace")
+    return Entry(offset, *names, deadline, is_interruptible, is_lost, mark)
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("dlock-ledger")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

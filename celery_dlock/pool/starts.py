@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from functools import cache
 from typing import Protocol
 from weakref import WeakValueDictionary
+
+from celery_dlock.errors import StoreUnavailable
 
 NOTE_SIZE = 8
 
@@ -15,20 +16,21 @@ class Listener(Protocol):
 
 listeners: WeakValueDictionary[tuple[int, str], Listener] = WeakValueDictionary()
 """By process and pipe. A pool within the main process needs no pipe."""
+writers: dict[str, int] = {}
+"""This process's descriptor for each pipe."""
 
 
 def report_start(pipe: str, launch: int) -> None:
+    """Raises StoreUnavailable if the main process cannot be told, so that the call is put off."""
     if listener := listeners.get((os.getpid(), pipe)):
         listener.on_start(launch)
     elif pipe:
-        os.write(_writer(pipe), launch.to_bytes(NOTE_SIZE, "big"))
+        try:
+            os.write(writers.get(pipe, -1), launch.to_bytes(NOTE_SIZE, "big"))
+        except OSError as error:
+            raise StoreUnavailable(f"A child cannot report a start: {error}.") from error
 
 
 def launches_in(notes: bytes) -> Iterator[int]:
     for offset in range(0, len(notes), NOTE_SIZE):
         yield int.from_bytes(notes[offset : offset + NOTE_SIZE], "big")
-
-
-@cache
-def _writer(pipe: str) -> int:
-    return os.open(pipe, os.O_RDWR)

@@ -45,7 +45,10 @@ def locked_tracer(task: Task, trace: internals.Tracer) -> internals.Tracer:
             if verdict := _take(attempt, orders, args, kwargs, request):
                 finished = verdict.action is Action.SKIP
                 return internals.untraced(verdict)
-            report_start(orders.pipe, orders.launch)
+            try:
+                report_start(orders.pipe, orders.launch)
+            except StoreUnavailable as error:
+                return internals.untraced(Verdict(Action.PUT_OFF, attempt.key, str(error)))
             outcome = under(attempt, trace, task_id, args, kwargs, request)
             finished = not _was_requeued(outcome)
             return outcome

@@ -1,4 +1,4 @@
-"""One store, used from other processes or threads through a private Unix socket.
+"""One store, used from other processes or threads through Unix sockets that have no name.
 
 A prefork worker shares its ZooKeeper session with its children this way. Under gevent, it
 moves a client that has threads of its own out of reach of a greenlet that never yields.
@@ -6,16 +6,16 @@ moves a client that has threads of its own out of reach of a greenlet that never
 
 import pickle
 import socket
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from celery_dlock import native
 from celery_dlock.errors import LockError, StoreUnavailable
+from celery_dlock.stores import descriptors
 from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
+from celery_dlock.stores.descriptors import Entrance
 from celery_dlock.stores.idle import Idle
 
 
@@ -30,32 +30,30 @@ def _receive(connection: socket.socket) -> Any:
 
 
 class Relay:
-    """Serves a store at `path`, which must be in a folder that only this user can enter."""
+    """Serves a store to those who inherit `entrance`. It unpickles, so no others may reach it."""
 
-    def __init__(self, path: Path, open_store: Callable[[], Store]) -> None:
-        self._path = path
+    def __init__(self, open_store: Callable[[], Store]) -> None:
         self._open_store = open_store
-        self._closed = False
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(path))
-        listener.listen(socket.SOMAXCONN)
-        self._descriptor = listener.detach()
+        self.entrance, self._receiver = descriptors.channel()
         native.spawn(self._accept, "dlock-relay")
 
     def _accept(self) -> None:
-        with socket.socket(fileno=self._descriptor) as listener:
+        with socket.socket(fileno=self._receiver) as receiver, suppress(EOFError, OSError):
             store = self._open_store()
-            listener.settimeout(None)
-            while not self._closed:
-                connection, _ = listener.accept()
-                threading.Thread(
-                    target=self._serve, args=(store, connection), name="dlock-relay", daemon=True
-                ).start()
+            receiver.settimeout(None)
+            while True:
+                # Out of descriptors or threads, we fail this client and serve the next.
+                if (descriptor := descriptors.receive(receiver)) is None:
+                    continue
+                args = (store, socket.socket(fileno=descriptor))
+                with suppress(RuntimeError):
+                    threading.Thread(None, self._serve, "dlock-relay", args, daemon=True).start()
 
     @staticmethod
     def _serve(store: Store, connection: socket.socket) -> None:
         with connection, suppress(EOFError, OSError, pickle.UnpicklingError):
             connection.settimeout(None)
+            _send(connection, None)
             while True:
                 method, args = _receive(connection)
                 try:
@@ -69,9 +67,10 @@ class Relay:
                 _send(connection, (result, store.lease))
 
     def close(self) -> None:
-        self._closed = True
-        with socket.socket(socket.AF_UNIX) as knock, suppress(OSError):
-            knock.connect(str(self._path))
+        # Closing alone would end nothing while a child has the entrance open.
+        with suppress(OSError):
+            self.entrance.shutdown(socket.SHUT_WR)
+        self.entrance.close()
 
 
 class RelayedStore(Store):
@@ -79,18 +78,21 @@ class RelayedStore(Store):
 
     tied_to_process = True
 
-    def __init__(self, path: Path, address: str, lease: float) -> None:
+    def __init__(self, entrance: Entrance, address: str, lease: float) -> None:
         self.address = address
         self.lease = lease
-        self._path = path
+        self._entrance = entrance
         self._idle = Idle(self._connect)
 
     def _connect(self) -> socket.socket:
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(self.lease)
-            connection.connect(str(self._path))
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.settimeout(self.lease)
+            descriptors.send(self._entrance, theirs.fileno())
+            # Wait for the greeting: macOS drops a socket that is closed while it is on its way.
+            _receive(ours)
             # The original is closed either way, so that a failure leaks nothing.
-            return connection.dup()
+            return ours.dup()
 
     def _call(self, method: str, *args: object, patience: float = 0) -> Any:
         try:
@@ -160,11 +162,10 @@ class ShelteredStore(RelayedStore):
     """A store that lives in a native thread of this process."""
 
     def __init__(self, model: Store, open_store: Callable[[], Store]) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="dlock-")
-        super().__init__(Path(self._folder.name, "store"), model.address, model.lease)
+        self._relay = Relay(open_store)
+        super().__init__(self._relay.entrance, model.address, model.lease)
         self.tied_to_process = model.tied_to_process
         self._model = model
-        self._relay = Relay(self._path, open_store)
 
     def check_limit(self, limit: int) -> None:
         self._model.check_limit(limit)
@@ -177,4 +178,3 @@ class ShelteredStore(RelayedStore):
             self._call("close")
         self._relay.close()
         super().close()
-        self._folder.cleanup()

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -42,11 +41,12 @@ MAX_LEAVING = 50
 class Gate:
     """All its state is guarded by the loop's lock."""
 
-    def __init__(self, consumer: Any, folder: Path) -> None:
+    def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         self._to_pool: Callable[[Any], None] = consumer.on_task_request
         self._settings, self._keeper = runtime_of(consumer.app)
-        self._loop = Loop(consumer, folder, self._on_start)
+        self._loop = Loop(consumer, self._on_start)
+        self.pipe = self._loop.pipe
         self._parking = self._new_parking(Prefetch(consumer, 0))
         self._numbers = count(1)
         self._launches: dict[int, tuple[Call, Launch]] = {}

@@ -12,28 +12,29 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 from weakref import finalize
 
 from celery_dlock import internals
 from celery_dlock.locking.events import logger
+from celery_dlock.locking.ids import new_id
 from celery_dlock.pool import starts
 from celery_dlock.pool.starts import NOTE_SIZE
 
 
 class Loop:
-    def __init__(self, consumer: Any, folder: Path, on_start: Callable[[int], None]) -> None:
+    def __init__(self, consumer: Any, on_start: Callable[[int], None]) -> None:
         self.lock = threading.RLock()
         self._on_start = on_start
-        self.pipe = str(folder / "starts")
+        self.pipe = new_id()
         self._consumer = consumer
         self._jobs: deque[Callable[[], object]] = deque()
         self._is_turning = self._is_awake = self._is_closed = False
         self._launcher = ThreadPoolExecutor(1, "dlock-launcher")
-        os.mkfifo(self.pipe, 0o600)
-        self._descriptor = os.open(self.pipe, os.O_RDWR | os.O_NONBLOCK)
-        finalize(self, os.close, self._descriptor).atexit = False
+        self._descriptor, starts.writers[self.pipe] = ends = os.pipe()
+        for end in ends:
+            os.set_blocking(end, False)
+        finalize(self, _close_pipe, self.pipe, self._descriptor).atexit = False
         starts.listeners[os.getpid(), self.pipe] = self
         if not consumer.hub and internals.forks(consumer.pool):
             threading.Thread(target=self._read_forever, name="dlock-starts", daemon=True).start()
@@ -94,7 +95,7 @@ class Loop:
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):
-            os.write(self._descriptor, bytes(NOTE_SIZE))
+            os.write(starts.writers[self.pipe], bytes(NOTE_SIZE))
 
     def _run_jobs(self) -> None:
         self._is_awake = True
@@ -121,3 +122,8 @@ class Loop:
         while not self._is_closed:
             select.select([self._descriptor], [], [])
             self.read_starts()
+
+
+def _close_pipe(pipe: str, reader: int) -> None:
+    os.close(starts.writers.pop(pipe))
+    os.close(reader)

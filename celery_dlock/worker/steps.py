@@ -1,18 +1,13 @@
 """The bootsteps that start and stop all this with the worker."""
 
-import fcntl
-import os
-import shutil
-import tempfile
 from functools import cache
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from celery import Celery, bootsteps, signals
 
 from celery_dlock import internals, promises
-from celery_dlock.errors import AccessDenied, StoreUnavailable
+from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.interrupt import accept_signals
 from celery_dlock.runtime import runtime_of
@@ -25,9 +20,10 @@ _gates: WeakKeyDictionary[Celery, Gate] = WeakKeyDictionary()
 
 
 class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Checks the set-up, and keeps a private folder for talking to the pool."""
+    """Checks the set-up, and runs the gate and the supervisor."""
 
     def __init__(self, worker: Any, **kwargs: Any) -> None:
+        _refuse_eventlet(worker.pool_cls)
         check_tasks(worker.app)
         self._settings, self._keeper = runtime_of(worker.app)
         self._supervisor: Supervisor | None = None
@@ -48,15 +44,11 @@ class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
         logger.info("Locks are in %s, prefix %r, lease %g s.", store.address, prefix, store.lease)
         for weakness in self._weaknesses:
             logger.warning("%s", weakness)
-        self._folder = Path(tempfile.mkdtemp(prefix="dlock-"))
-        # systemd-tmpfiles spares a locked folder, however old.
-        self._descriptor = os.open(self._folder, os.O_RDONLY)
-        fcntl.flock(self._descriptor, fcntl.LOCK_SH)
         self._keeper.start()
         accept_signals()
+        self._gate = _gates[worker.app] = Gate(worker.consumer)
         if internals.forks(worker.pool_cls):
-            self._supervisor = Supervisor(worker.app, self._folder)
-        self._gate = _gates[worker.app] = Gate(worker.consumer, self._folder)
+            self._supervisor = Supervisor(worker.app, self._gate.pipe)
         worker.consumer.on_task_request = self._gate.admit
         _observe_revokes()
 
@@ -65,8 +57,6 @@ class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
         _gates.pop(worker.app, None)
         if self._supervisor:
             self._supervisor.close()
-        os.close(self._descriptor)
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     terminate = stop
 
@@ -91,6 +81,15 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
             gate.disconnect(for_good=consumer.blueprint.state != bootsteps.RUN)
 
     shutdown = stop
+
+
+def _refuse_eventlet(pool: type) -> None:
+    # By name, because importing that pool needs eventlet.
+    if any(base.__module__ == "celery.concurrency.eventlet" for base in pool.__mro__):
+        raise ConfigurationError(
+            "Locked tasks cannot run on the eventlet pool, where a body that has lost its lock "
+            "cannot be stopped. Start the worker with --pool=gevent, threads or prefork."
+        )
 
 
 @cache
