@@ -50,16 +50,21 @@ def send_at_once(send, senders=10):
         return set(threads.map(race, range(senders)))
 
 
-def send_many(folder, conf, count):
-    work = create_app(folder, conf).tasks["work"]
-    return {work.delay(number // 100).id for number in range(count)}
+def send_many(folder, conf, start):
+    work, ids = create_app(folder, conf).tasks["work"], set()
+    for key in range(10):
+        start.wait(60)
+        ids |= {work.delay(key).id for _ in range(20)}
+    return ids
 
 
 @on_both_stores
 def test_equal_sends_from_many_processes_make_one_message(site):
     site.configure(dlock_lease=60)
-    with multiprocessing.get_context("spawn").Pool(4) as senders:
-        ids = set().union(*senders.starmap(send_many, [(site.folder, site.conf, 1000)] * 4))
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Pool(4) as senders, spawn.Manager() as manager:
+        orders = [(site.folder, site.conf, manager.Barrier(4))] * 4
+        ids = set().union(*senders.starmap(send_many, orders))
     assert len(ids) == queued(site) == 10
     site.worker(slots=1)
     assert all(site.app.AsyncResult(id).get(30) for id in ids)
