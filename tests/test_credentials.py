@@ -35,7 +35,9 @@ def documented_rules(user):
 
 
 def add_user(server, rules, name="dlock"):
-    server.client.execute_command("ACL", "SETUSER", name, "reset", "on", f">{PASSWORD}", *rules)
+    # Before Redis 7, a new user has all channels.
+    fresh = ("reset", "resetchannels", "on", f">{PASSWORD}")
+    server.client.execute_command("ACL", "SETUSER", name, *fresh, *rules)
 
 
 def as_user(url, name="dlock", password=ENCODED):
@@ -94,7 +96,7 @@ def test_each_missing_permission_is_an_error_at_start(redis_server):
     add_user(redis_server, rules)
     locks(url)
     # Only the command line scans.
-    for missing in set(rules) - {"+scan"}:
+    for missing in set(rules) - {"+scan", "resetchannels"}:
         add_user(redis_server, [rule for rule in rules if rule != missing])
         assert str(redis_server.port) in refusal(url), missing
 
@@ -172,11 +174,11 @@ def test_a_sentinel_user_that_may_not_list_replicas_stops_the_worker_at_start(si
         rules.remove("+sentinel|replicas")
         add_user(group.sentinels[0], rules, "finder")
         options = group.options | {"sentinel_kwargs": {"username": "finder", "password": PASSWORD}}
-        assert "sentinel|replicas" in refusal(group.url, **options)
+        assert "run the 'sentinel" in refusal(group.url, **options)
         site.configure(dlock_url=group.url, dlock_options=options, dlock_lease=30)
         worker = site.celery("worker", "-P", "solo", "-l", "DEBUG")
         assert worker.wait(60)
-    assert re.search(r"AccessDenied: .*sentinel\|replicas", worker.logs())
+    assert re.search(r"AccessDenied: .*run the 'sentinel", worker.logs())
     assert SECRET not in worker.logs()
 
 

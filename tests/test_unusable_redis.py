@@ -56,6 +56,10 @@ class TestCluster:
     def test_named_as_a_plain_server(self, site, cluster, node):
         assert_refused(site, cluster.members[node].url, r"is a cluster.*redis\+cluster://")
 
+    def test_before_it_has_formed(self, site, folder):
+        with Cluster(folder).members[0] as node:
+            assert_refused(site, node.url, "is a cluster")
+
     def test_with_a_database_number(self, site, cluster):
         url = f"redis+cluster://127.0.0.1:{cluster.members[0].port}/1"
         assert_refused(site, url, "no database")
@@ -107,7 +111,6 @@ def test_a_plain_server_under_a_wrong_url(site, redis_server, url, options, reme
         (without("EVAL", "EVALSHA"), "has scripting disabled"),
         (without("EVAL"), "has scripting disabled"),
         (without("ZREM", "HSET"), "lacks a command"),
-        (["--cluster-enabled", "yes"], "is a cluster"),
     ],
 )
 def test_a_server_that_cannot_lock(site, folder, options, remedy):
@@ -155,15 +158,15 @@ def test_a_service_that_hides_parts_of_info_locks(proxy):
         assert not weaknesses
 
 
-def test_replicas_without_wait_are_a_weakness(folder):
+def test_check_passes_on_replicas_without_wait_and_reports_the_weakness(site, folder):
     with (
         Redis(folder, "--repl-diskless-sync-delay", 0, *without("WAIT")) as primary,
         Redis(folder, "--replicaof", "127.0.0.1", primary.port),
-        closing(open_store(primary.url, {}, "p", 30)) as store,
     ):
         until(lambda: online_replicas(primary))
-        (weakness,) = store.weaknesses()
-        assert "has replicas but no WAIT" in weakness
+        check = site.celery("dlock", "check", dlock_url=primary.url)
+        assert check.wait(30) == 0
+        assert "has replicas but no WAIT" in check.logs()
 
 
 def test_without_replicas_wait_is_not_missed(folder):

@@ -33,7 +33,7 @@ _BY_TEXT = {
     "SELECT is not allowed": _CLUSTER,
     "cluster support disabled": _NO_CLUSTER,
     "no node knows '(?!SLOTS').*": r"has no such group: \g<0>. Correct master_name.",
-    "Unknown .* command called from": "lacks a command that locking needs. Enable it.",
+    "Unknown .*command called from": "lacks a command that locking needs. Enable it.",
     "wrong kind of value": "has other data under our names. Choose another dlock_prefix.",
     "WRONG_VERSION_NUMBER": "does not speak TLS. Correct the port, or use redis://.",
     "Protocol [Ee]rror(, got|: b')": "does not answer as a Redis does. Correct the host and port.",
@@ -60,11 +60,12 @@ def remedy_for_one_server(error: Exception, prefix: str) -> str:
     """For a URL that names one server, which is never replaced by another."""
     if is_read_only(error):
         return "is a replica. Set dlock_url to its primary."
-    if isinstance(error, redis.exceptions.ClusterCrossSlotError | redis.exceptions.MovedError):
+    # Newer versions of redis-py move the code of such an error into the name of its class.
+    said = f"{type(error).__name__} {error}".upper()
+    if re.match(r"(RESPONSEERROR |CLUSTER)?(CROSSSLOT|MOVED)", said):
         return _CLUSTER
     # With a hash tag in the prefix, one shard of a cluster serves as a plain server does.
-    is_down = isinstance(error, redis.exceptions.ClusterDownError)
-    return _CLUSTER if is_down and "{" not in prefix else ""
+    return _CLUSTER if "CLUSTERDOWN" in said and "{" not in prefix else ""
 
 
 def lacks(*commands: str) -> str:

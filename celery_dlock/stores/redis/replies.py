@@ -21,7 +21,7 @@ _IN_TRANSIT_KINDS = (
     exceptions.ClusterDownError,
     exceptions.ReadOnlyError,
 )
-_UNKNOWN = re.compile(r"(?:unknown|unsupported) command [`'\"]?(\w+)", re.IGNORECASE)
+_UNKNOWN = re.compile(r"(?:unknown|unsupported) command [`'\"](\w+)", re.IGNORECASE)
 # In older and in newer versions of redis-py.
 _CONNECTING = ("connect", "connect_check_health")
 
