@@ -1,5 +1,6 @@
 """The session's timeout, its choice of server, and how many connections a worker needs."""
 
+import shutil
 from contextlib import closing
 
 import pytest
@@ -51,3 +52,16 @@ def test_a_prefork_worker_needs_one_connection_for_all_its_children(site, folder
                 second.ticket()
         site.open("go")
         assert all(result.get(30) for result in results)
+
+
+def test_workers_that_outlive_a_wipe_grant_nothing_until_the_holder_has_stopped(site, folder):
+    with ZooKeeper(folder) as server:
+        site.configure(dlock_url=server.url, dlock_lease=4)
+        site.worker()
+        site.hold()
+        server.teardown()
+        shutil.rmtree(server.data / "version-2")
+        server.start()
+        assert site.send().get(60)
+        assert site.seen("lost")
+        assert site.most_at_once() == 1

@@ -5,16 +5,24 @@ A node holds "<lifetime in ms> <value>", and its lifetime runs from its mtime.
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from kazoo import exceptions
 
 from celery_dlock.stores.base import ABSENT, Claim, Conditions
 from celery_dlock.stores.zookeeper.paths import leaf, node_name, parent, text_of
+from celery_dlock.stores.zookeeper.pins import Pins
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 
 BUCKETS = 256
+_OVERTAKEN = (
+    exceptions.NodeExistsError,
+    exceptions.NoNodeError,
+    exceptions.BadVersionError,
+    exceptions.NotEmptyError,
+)
 
 
 def whose(path: str) -> tuple[str, str]:
@@ -27,7 +35,13 @@ def _data(claim: Claim) -> bytes:
     return f"{math.ceil(claim.ttl * 1000)} {claim.value}".encode()
 
 
+def _value(node: Any) -> str:
+    return str(node[0].decode().partition(" ")[2])
+
+
 class Claims:
+    """All but `compare_and_write` is for use within `Session.run`."""
+
     def __init__(self, session: Session, root: str) -> None:
         self._session = session
         self.folder = f"{root}/claims"
@@ -56,66 +70,127 @@ class Claims:
         left = (node[1].mtime + int(lifetime)) / 1000 - self._session.now()
         return Claim(name, value, left) if left > 0 else None
 
+    def compare_and_write(self, key: str, claims: Sequence[Claim], provided: Conditions) -> bool:
+        session, is_in_doubt = self._session, False
+        # An old view makes a write fail and try again, but could refuse it or skip a removal.
+        needs_fresh_view = provided or not all(claim.ttl for claim in claims)
+
+        def attempt() -> bool:
+            nonlocal is_in_doubt
+            was_in_doubt, is_in_doubt = is_in_doubt, True
+            try:
+                with session.up_to_date(self.folder) if needs_fresh_view else nullcontext():
+                    is_written = self.write(key, claims, provided)
+            except Conflict:
+                is_in_doubt = was_in_doubt
+                raise
+            # After a lost reply, it may be this very write that has ended a condition.
+            return is_written or (was_in_doubt and self._are_stored(key, claims))
+
+        return session.run(attempt)
+
+    def _are_stored(self, key: str, claims: Sequence[Claim]) -> bool:
+        values = {claim.name: claim.value for claim in claims if claim.ttl}
+        found = self.collect(self.request(key, list(values)))
+        return bool(values) and values == {name: claim.value for name, claim in found.items()}
+
     def write(
         self, key: str, claims: Sequence[Claim], provided: Conditions | None = None, hold: str = ""
     ) -> bool:
         """The node at `hold` is removed in the same transaction."""
-        session, provided = self._session, provided or {}
-        latest = {claim.name: claim for claim in claims}
-        # An old view makes a write fail and try again, but would leave a removal undone.
-        if provided or not all(claim.ttl for claim in claims):
-            session.client.sync_async(self.folder)
-        requests = self.request(key, [*provided, *latest])
-        buckets = {parent(self._path(key, c.name)) for c in latest.values() if c.ttl}
-        stats = {bucket: session.client.exists_async(bucket) for bucket in buckets}
-        held = session.client.exists_async(hold) if hold else None
-        nodes = {name: session.find(request) for name, request in requests.items()}
-        transaction = session.client.transaction()
-        # A write that fails for want of a bucket would cost as much as one that succeeds.
-        for bucket in [bucket for bucket, stat in stats.items() if not session.wait(stat)]:
-            transaction.create(bucket)
-        for name, value in provided.items():
-            found = self._live(name, nodes[name])
-            if (found.value if found else ABSENT) != value:
+        session, client = self._session, self._session.client
+        changes = {self._path(key, claim.name): claim for claim in claims}
+        conditions = {self._path(key, name): value for name, value in (provided or {}).items()}
+        endings = {path for path, claim in changes.items() if claim.value and not claim.ttl}
+        # A claim that must be absent is created too, if only within the transaction.
+        new = {path for path, claim in changes.items() if claim.ttl}
+        new |= {path for path, value in conditions.items() if value == ABSENT}
+        with closing(Pins(session)) as pins:
+            for path in endings | {path for path, value in conditions.items() if value != ABSENT}:
+                pins.place(path)
+            requests = {path: client.get_async(path) for path in {*conditions, *changes}}
+            buckets = {bucket: client.exists_async(bucket) for bucket in set(map(parent, new))}
+            held = client.exists_async(hold) if hold else None
+            nodes = {path: session.find(request) for path, request in requests.items()}
+            if any(self._live_value(nodes[path]) != value for path, value in conditions.items()):
                 return False
-            if nodes[name]:
-                transaction.check(self._path(key, name), nodes[name][1].version)
-        for name, claim in latest.items():
-            path, data, ttl = self._path(key, name), _data(claim), claim.ttl
-            if nodes[name] and ttl:
-                transaction.set_data(path, data)
-            elif nodes[name]:
-                if nodes[name][0].decode().partition(" ")[2].endswith(claim.value):
-                    transaction.delete(path, nodes[name][1].version)
-            elif ttl:
-                transaction.create(path, data)
-        if held and session.wait(held):
-            transaction.delete(hold)
-        if not transaction.operations:
-            return True
-        try:
-            session.results(transaction.commit_async())
-        except (exceptions.NodeExistsError, exceptions.BadVersionError):
-            raise Conflict from None
-        except exceptions.NoNodeError:
-            session.ensure(self.folder)
-            raise Conflict from None
-        self._written += len(latest)
+            transaction = client.transaction()
+            # A write that fails for want of a bucket would cost as much as one that succeeds.
+            for bucket in [bucket for bucket, stat in buckets.items() if not session.wait(stat)]:
+                transaction.create(bucket)
+            relied_on = {path: nodes[path] for path in (*conditions, *filter(nodes.get, endings))}
+            pinned = _require(transaction, pins, relied_on)
+            for path, claim in changes.items():
+                _change(transaction, pins, path, nodes[path], claim)
+            if held and session.wait(held):
+                transaction.delete(hold)
+            self._commit(transaction)
+            pins.used(pinned)
+        self._written += len(changes)
         return True
+
+    def _live_value(self, node: Any) -> str:
+        return claim.value if (claim := self._live("", node)) else ABSENT
+
+    def _commit(self, transaction: Any) -> None:
+        try:
+            if transaction.operations:
+                self._session.results(transaction.commit_async())
+        except _OVERTAKEN as error:
+            if isinstance(error, exceptions.NoNodeError):
+                self._session.ensure(self.folder)
+            raise Conflict from None
 
     def inspect(self, paths: Sequence[str]) -> list[tuple[str, Claim]]:
         """The live claims among these nodes, with their keys. Lapsed ones are removed."""
-        session, live, removals = self._session, [], []
-        for path, request in [(path, session.client.get_async(path)) for path in paths]:
-            name, key = whose(path)
-            node = session.find(request)
-            if claim := self._live(name, node):
-                live.append((key, claim))
-            elif node:
-                removals.append(session.client.delete_async(path, node[1].version))
-        for removal in removals:
-            try:
-                session.find(removal)
-            except exceptions.BadVersionError:
-                continue
+        session, live, lapsed = self._session, [], {}
+        with closing(Pins(session)) as pins:
+            for path, request in [(path, session.client.get_async(path)) for path in paths]:
+                name, key = whose(path)
+                node = session.find(request)
+                if claim := self._live(name, node):
+                    live.append((key, claim))
+                    # A lost connection can leave a pin, which earlier releases cannot remove.
+                    for pin in pins.of_others(path, node[1]):
+                        session.client.delete_async(pin)
+                elif node:
+                    lapsed[path] = node
+            self._remove(pins, lapsed)
         return live
+
+    def _remove(self, pins: Pins, lapsed: Mapping[str, Any]) -> None:
+        commits = {}
+        for path in pins.secure({path: node[1] for path, node in lapsed.items()}):
+            transaction = self._session.client.transaction()
+            pins.require(transaction, path, lapsed[path][1])
+            _change(transaction, pins, path, lapsed[path], Claim(""))
+            commits[path] = transaction.commit_async()
+        for path, commit in commits.items():
+            with suppress(*_OVERTAKEN):
+                self._session.results(commit)
+                pins.used([path])
+
+
+def _require(transaction: Any, pins: Pins, nodes: Mapping[str, Any]) -> list[str]:
+    """Make a transaction fail unless these nodes are as they were read. Returns the pinned ones."""
+    stats = {path: node[1] for path, node in nodes.items() if node}
+    if len(pinned := pins.secure(stats)) < len(stats):
+        raise Conflict
+    for path in nodes:
+        if path in stats:
+            pins.require(transaction, path, stats[path])
+        else:
+            transaction.create(path)
+            transaction.delete(path)
+    return pinned
+
+
+def _change(transaction: Any, pins: Pins, path: str, node: Any, claim: Claim) -> None:
+    if claim.ttl and node:
+        transaction.set_data(path, _data(claim))
+    elif claim.ttl:
+        transaction.create(path, _data(claim))
+    elif node and _value(node).endswith(claim.value):
+        for pin in pins.of_others(path, node[1]):
+            transaction.delete(pin)
+        transaction.delete(path)

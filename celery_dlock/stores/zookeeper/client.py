@@ -9,9 +9,13 @@ from urllib.parse import unquote
 from kazoo import exceptions
 from kazoo.client import KazooClient
 from kazoo.handlers.threading import SequentialThreadingHandler
+from kazoo.protocol.paths import normpath
 from kazoo.security import make_digest_acl
 
 from celery_dlock.errors import ConfigurationError
+
+# A server hangs up on a request over jute.maxbuffer, by default 1,048,575 bytes.
+MAX_REQUEST_BYTES = 1_000_000
 
 # kazoo logs each attempt to reconnect, and at its lowest levels the credentials.
 _kazoo_logger = logging.getLogger("celery_dlock.kazoo")
@@ -29,7 +33,8 @@ def create_client(url: str, options: Mapping[str, Any], lease: float) -> tuple[A
     try:
         if "@" in path:
             raise ValueError  # A / in the password: its start would pass for a port.
-        client = KazooClient(**_client_arguments(hosts, credentials, options, lease))
+        normpath(path)
+        client = _Client(**_client_arguments(hosts, credentials, options, lease))
     except (TypeError, ValueError, exceptions.ConfigurationError) as error:
         raise ConfigurationError(
             "ZooKeeper needs dlock_url = 'zookeeper://host:port,host:port/chroot', and "
@@ -53,6 +58,15 @@ def _client_arguments(
     reconnect = {"max_tries": -1, "delay": 0.05, "max_delay": min(lease / 20, 1)}
     ours = {"hosts": hosts, "timeout": lease, "auth_data": logins, "connection_retry": reconnect}
     return arguments | ours | {"logger": _kazoo_logger}
+
+
+class _Client(KazooClient):  # type: ignore[misc]
+    def _call(self, request: Any, result: Any) -> Any:
+        """Every request passes through here."""
+        if (size := len(request.serialize())) <= MAX_REQUEST_BYTES:
+            return super()._call(request, result)
+        limit = f"ZooKeeper takes at most {MAX_REQUEST_BYTES:,} bytes in a request"
+        raise ConfigurationError(f"{limit}, and this needs {size:,}. Use a shorter id or name.")
 
 
 class _Handler(SequentialThreadingHandler):  # type: ignore[misc]

@@ -1,6 +1,6 @@
 """Taking and renewing holds: `hold-<owner>` nodes, whose token is the zxid that created them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from kazoo import exceptions
 
 from celery_dlock.stores.base import Bid, View
+from celery_dlock.stores.zookeeper.heartbeat import Heartbeat
 from celery_dlock.stores.zookeeper.nodes import Node, OwnNodes
 from celery_dlock.stores.zookeeper.paths import parent
 from celery_dlock.stores.zookeeper.session import Conflict, Session
@@ -18,25 +19,27 @@ from celery_dlock.stores.zookeeper.tree import HOLD, WAIT, Tree, admits_among, n
 class Holds:
     """For use within `Session.run`."""
 
-    def __init__(self, session: Session, tree: Tree, own: OwnNodes) -> None:
+    def __init__(self, session: Session, tree: Tree, own: OwnNodes, heartbeat: Heartbeat) -> None:
         self._session, self._client, self._tree, self._own = session, session.client, tree, own
-        self._claims = tree.claims
+        self._claims, self._heartbeat = tree.claims, heartbeat
 
-    def acquire(self, path: str, bid: Bid) -> int | View:
-        first_try = path not in self._own.nodes
-        self._own.nodes[path] = Node(monotonic())
+    def acquire(self, path: str, bid: Bid, asked: float) -> int | View:
+        node, began, generation = self._own.nodes[path], monotonic(), self._session.generation
+        first_try, node.renewed = not node.renewed, began
         token = self._take_unused(bid, path) if first_try and not bid.rank else None
         answer = token or self._take_in_turn(bid, path, first_try)
         if isinstance(answer, View):
-            del self._own.nodes[path]
-        elif bid.claims:
+            self._own.mark_gone(path)
+            return answer
+        self._heartbeat.confirm(asked, began, generation)
+        if bid.claims:
             self._claims.write(bid.key, bid.claims)
         return answer
 
     def _take_unused(self, bid: Bid, path: str) -> int | None:
         """The usual case in the fewest requests: the key has no folder, and no claim bars it."""
         # Unseen, a barrier would leave a hold for a moment, for which another call is skipped.
-        if bid.barriers and self._tree.look(bid.key, bid.barriers, sync=False) != (None, {}):
+        if bid.barriers and self._tree.look(bid.key, bid.barriers, fresh=False) != (None, {}):
             return None
         with suppress(Conflict):
             creation = self._create(bid, path, folder_exists=False)
@@ -63,7 +66,7 @@ class Holds:
             return view
         token = self._verify(bid, path, self._create(bid, path, children is not None, names))
         if WAIT + bid.rank in names:
-            self._own.nodes.pop(self._tree.place(bid.key, bid.rank), None)
+            self._own.mark_gone(self._tree.place(bid.key, bid.rank))
         return token
 
     def _create(self, bid: Bid, path: str, folder_exists: bool, others: Sequence[str] = ()) -> Any:
@@ -92,8 +95,8 @@ class Holds:
     def _verify(self, bid: Bid, path: str, creation: Any) -> int:
         """Look again after creating a hold: a rival or a claim may have got in between."""
         folder = self._tree.folder(bid.key)
-        # A session's reads are at least as new as its own write.
-        children, claims = self._tree.look(bid.key, bid.barriers, sync=not creation)
+        # Either way there is a write, and a session's reads are at least as new as that.
+        children, claims = self._tree.look(bid.key, bid.barriers, fresh=not creation)
         token = self._created(creation) if creation else None
         holds = named(HOLD, children)
         if token is None or len(holds) > bid.limit:
@@ -113,15 +116,17 @@ class Holds:
         self._session.try_to_remove(parent(path))
         raise Conflict
 
-    def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
-        # A follower answers reads even while it is cut off; a sync has to reach the leader.
-        self._session.wait(self._client.sync_async(self._tree.root))
+    def renew(self, paths: Mapping[str, str], asked: float) -> dict[str, bool]:
+        """For the owners of these paths."""
+        began, generation = monotonic(), self._session.generation
+        self._tree.touch()
+        self._heartbeat.confirm(asked, began, generation)
         generation, held, requests = self._session.generation, {}, []
-        for key, owner in holds:
-            path = self._tree.hold(key, owner)
+        for owner, path in paths.items():
             node = self._own.nodes.get(path)
-            held[owner] = node is not None
-            if node:
+            held[owner] = False
+            if node and node.renewed:
+                held[owner] = True
                 node.renewed = monotonic()
                 if node.watched_in != generation:
                     node.watched_in = generation

@@ -1,23 +1,26 @@
-"""The ephemeral nodes that this session has made, or may have made."""
+"""The ephemeral nodes that this process has made, or may have made, and which session owns each."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from kazoo import exceptions
+from celery_dlock.stores.base import Place
 
-from celery_dlock.stores.base import Claim, Place
-from celery_dlock.stores.zookeeper.paths import parent
-from celery_dlock.stores.zookeeper.session import Session
-from celery_dlock.stores.zookeeper.tree import Tree
-
-T = TypeVar("T")
+# The transaction that ends a session lists the paths of all its ephemeral nodes. If that is more
+# than the servers can read, they all stop and cannot load their data again (ZOOKEEPER-4306).
+PATH_BYTES_PER_SESSION = 800_000
+# Of the first session, so that holds have room even if the server allows no further connection.
+RESERVED_FOR_HOLDS = 400_000
 
 
 @dataclass
 class Node:
-    renewed: float
+    shard: int
+    """The number of its session."""
+    renewed: float = 0
+    """0 while the node is known not to exist."""
     alone: bool = False
     watched_in: int = -1
     """The generation of the connection in which a watch vouches that the node exists."""
@@ -25,42 +28,55 @@ class Node:
     on_event: Callable[[Any], None] | None = None
 
 
+def _size(path: str) -> int:
+    return 4 + len(path.encode())
+
+
 class OwnNodes:
-    def __init__(self, session: Session, tree: Tree) -> None:
-        self._session, self._client, self._tree = session, session.client, tree
-        self._claims = tree.claims
+    def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
+        self._path_bytes = [0]
         self._changing: set[str] = set()
         self._changed = threading.Condition()
 
-    def change(self, operation: Callable[..., T], path: str, *args: object) -> T:
+    @contextmanager
+    def changing(self, *paths: str) -> Iterator[None]:
         """One at a time for a node: a removal that overtook its creation would leave an orphan."""
         with self._changed:
-            self._changed.wait_for(lambda: path not in self._changing)
-            self._changing.add(path)
+            self._changed.wait_for(lambda: self._changing.isdisjoint(paths))
+            self._changing.update(paths)
         try:
-            return self._session.run(operation, path, *args)
+            yield
         finally:
             with self._changed:
-                self._changing.discard(path)
+                for path in paths:
+                    if (node := self.nodes.get(path)) and not node.renewed:
+                        del self.nodes[path]
+                        self._path_bytes[node.shard] -= _size(path)
+                self._changing.difference_update(paths)
                 self._changed.notify_all()
 
-    def remove(self, path: str, key: str = "", claims: Sequence[Claim] = ()) -> None:
-        folder, node = parent(path), self.nodes.get(path)
-        if claims:
-            self._claims.write(key, claims, hold=path)
-            self._tree.remove_empty([folder])
-        elif not (node and node.alone and self._remove_with_folder(path, folder)):
-            removal = self._client.delete_async(path)
-            self._tree.remove_empty([folder])
-            self._session.find(removal)
-        self.nodes.pop(path, None)
+    def reserve(self, path: str, *, is_hold: bool) -> None:
+        """Within `changing`: give a new node to the first session that has room for it."""
+        with self._changed:
+            if path not in self.nodes:
+                shard = self._find_room(_size(path), is_hold)
+                self._path_bytes[shard] += _size(path)
+                self.nodes[path] = Node(shard)
 
-    def _remove_with_folder(self, path: str, folder: str) -> bool:
-        transaction = self._client.transaction()
-        transaction.delete(path)
-        transaction.delete(folder)
-        try:
-            return bool(self._session.results(transaction.commit_async()))
-        except (exceptions.NotEmptyError, exceptions.NoNodeError):
-            return False
+    def _find_room(self, size: int, is_hold: bool) -> int:
+        for shard, used in enumerate(self._path_bytes):
+            reserved = 0 if is_hold or shard else RESERVED_FOR_HOLDS
+            if not used or used + size + reserved <= PATH_BYTES_PER_SESSION:
+                return shard
+        self._path_bytes.append(0)
+        return len(self._path_bytes) - 1
+
+    def mark_gone(self, path: str) -> None:
+        """Within `changing`, at whose end the node is forgotten."""
+        if node := self.nodes.get(path):
+            node.renewed = 0
+
+    def shard_of(self, path: str) -> int:
+        """Any session can read or remove the node of another process."""
+        return node.shard if (node := self.nodes.get(path)) else 0

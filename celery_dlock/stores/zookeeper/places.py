@@ -11,7 +11,7 @@ from kazoo import exceptions
 
 from celery_dlock.stores.base import Place
 from celery_dlock.stores.inboxes import Inboxes
-from celery_dlock.stores.zookeeper.nodes import Node, OwnNodes
+from celery_dlock.stores.zookeeper.nodes import OwnNodes
 from celery_dlock.stores.zookeeper.paths import leaf
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 from celery_dlock.stores.zookeeper.tree import HOLD, WAIT, Tree, admits_among, named
@@ -28,7 +28,7 @@ class Places:
         self._wakings = wakings
 
     def stand(self, path: str, place: Place) -> bool:
-        node = self._own.nodes.setdefault(path, Node(0))
+        node = self._own.nodes[path]
         node.renewed, previous = monotonic(), node.place
         node.on_event = node.on_event or partial(self._wake, place.inbox, path)
         node.place = place

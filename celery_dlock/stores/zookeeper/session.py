@@ -1,11 +1,11 @@
-"""A kazoo client whose calls end in time, and whose lease is the one that the server granted."""
+"""A kazoo client whose calls end in time, and whose timeout is the one that the server granted."""
 
 import atexit
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -26,7 +26,22 @@ _PASSING = (
     exceptions.SessionMovedError,
     exceptions.OperationTimeoutError,
 )
-_DENIALS = (exceptions.NoAuthError, exceptions.AuthFailedError, exceptions.InvalidACLError)
+_DENIALS = (
+    exceptions.NoAuthError,
+    exceptions.AuthFailedError,
+    exceptions.InvalidACLError,
+    exceptions.SessionClosedRequireSaslError,
+)
+# Certificates that are refused or unreadable, and options that kazoo cannot use. The other
+# subclasses of SSLError mean only that the connection broke.
+_LASTING = (
+    ssl.SSLCertVerificationError,
+    ssl.SSLError,
+    FileNotFoundError,
+    IsADirectoryError,
+    ValueError,
+    exceptions.SASLException,
+)
 
 
 class Conflict(Exception):
@@ -39,16 +54,19 @@ class Session:
     ) -> None:
         self.client, hosts, self.chroot = create_client(url, options, lease)
         self.address = f"zookeeper://{hosts}{self.chroot}"
-        self.requested_lease = self.lease = lease
+        self.timeout = lease
+        self.has_alternatives = "," in hosts
+        self.closed = threading.Event()
+        self.connected_at = 0.0
+        """When the last handshake began. It goes to the leader, unlike other signs of life."""
         self.generation = 0
         """Rises whenever the connection changes, which drops every watch."""
         self._on_change = on_change
         self._connected = threading.Event()
         self._starting = threading.Lock()
         self._started = self._ever_connected = False
-        self._bad_certificate: Exception | None = None
+        self._refusal: BaseException | None = None
         self._deadline = threading.local()
-        self._has_alternatives = "," in hosts
         self._heard_at = self._clock_offset = 0.0
         self.client.add_listener(self._on_state)
         self._observe_handshake()
@@ -59,19 +77,21 @@ class Session:
 
         def observed(*args: object) -> tuple[float, float]:
             # A server that has lost its data hangs up on a client that has seen a later zxid.
-            if monotonic() - self._heard_at > 2 * self.lease:
+            if monotonic() - self._heard_at > 2 * self.timeout:
                 self.client.last_zxid = 0
+            began = monotonic()
             try:
                 read_timeout, connect_timeout = handshake(*args)
             except Exception as error:
-                if isinstance(error.__context__, ssl.SSLCertVerificationError):
-                    self._bad_certificate = error.__context__
+                is_wrapped = isinstance(error, exceptions.ConnectionDropped)
+                if type(cause := error.__context__ if is_wrapped else error) in _LASTING:
+                    self._refusal = cause
                 raise
-            self.lease = round(read_timeout * 1.5) / 1000
+            self.timeout = round(read_timeout * 1.5) / 1000
             # kazoo gives each host its share of this to answer a handshake in.
-            self.client._session_timeout = round(self.lease * 1000)
-            self._heard_at = monotonic()
-            self._ever_connected, self._bad_certificate = True, None
+            self.client._session_timeout = round(self.timeout * 1000)
+            self.connected_at, self._heard_at = began, monotonic()
+            self._ever_connected, self._refusal = True, None
             self._connected.set()
             return read_timeout, connect_timeout
 
@@ -84,8 +104,8 @@ class Session:
         self._on_change()
 
     def run(self, operation: Callable[..., T], *args: object) -> T:
-        """Repeat an operation through conflicts and lost connections, for half a lease."""
-        patience = self.lease / 2
+        """Repeat an operation through conflicts and lost connections, for half the timeout."""
+        patience = self.timeout / 2
         if not self._ever_connected:
             patience = min(max(patience, 1), FIRST_CONTACT_TIMEOUT)
             with self._starting:
@@ -94,9 +114,8 @@ class Session:
                     self.client.start_async()
                     # It would run before we have released, and under gevent in the wrong thread.
                     atexit.unregister(self.client.handler.stop)
-        give_up = monotonic() + patience
-        while (left := give_up - monotonic()) > 0 and self._connected.wait(left):
-            self._deadline.at = give_up
+        self._deadline.at = monotonic() + patience
+        while (left := self._deadline.at - monotonic()) > 0 and self._connected.wait(left):
             try:
                 return operation(*args)
             except (Conflict, KazooTimeoutError, *_PASSING):
@@ -105,12 +124,28 @@ class Session:
                 raise self._denied(type(error).__name__) from None
             except exceptions.KazooException as error:
                 raise StoreUnavailable(f"ZooKeeper at {self.address}: {error!r}") from None
-        if self._bad_certificate or self.client.client_state == KeeperState.AUTH_FAILED:
-            raise self._denied(self._bad_certificate or "authentication failed")
+        if self._refusal or self.client.client_state == KeeperState.AUTH_FAILED:
+            raise self._denied(self._refusal or "authentication failed")
         raise StoreUnavailable(
             f"ZooKeeper at {self.address} does not answer: it is down, or this host is past "
             "its maxClientCnxns."
         )
+
+    def pause(self, seconds: float) -> None:
+        """Within `run`, and not counted against its patience."""
+        self._deadline.at += seconds
+        self.closed.wait(seconds)
+
+    @contextmanager
+    def up_to_date(self, folder: str) -> Iterator[None]:
+        """Reads in this block see every write that was acknowledged before it.
+
+        A sync will not do: a deposed leader still answers one. Even a write that fails needs a
+        majority, and the requests behind it wait for it.
+        """
+        write = self.client.set_async(folder, b"")
+        yield
+        self.find(write)
 
     def set_clock(self, stat: Any) -> None:
         """Learn the server's time from a node that we have just written."""
@@ -124,7 +159,7 @@ class Session:
 
     def wait(self, request: Any) -> Any:
         """The answer to a request that was sent within `run`."""
-        silence, generation = self.lease / 4, self.generation
+        silence, generation = self.timeout / 4, self.generation
         while not request.wait(min(max(self._deadline.at - monotonic(), 0.001), silence)):
             if monotonic() >= self._deadline.at:
                 raise KazooTimeoutError
@@ -135,7 +170,7 @@ class Session:
 
     def _move_on(self) -> None:
         """Leave a silent server. kazoo notices one only by pinging, and pings only when idle."""
-        if self._has_alternatives and self._connected.is_set():
+        if self.has_alternatives and self._connected.is_set():
             with suppress(OSError):
                 # An SSLSocket's own method would pull its state from under kazoo's thread.
                 socket.socket.shutdown(self.client._connection._socket, socket.SHUT_RDWR)
@@ -172,6 +207,7 @@ class Session:
                 return
 
     def close(self) -> None:
+        self.closed.set()
         if self._started:
             # Stopping waits for the server, and the session ends by itself if that is gone.
             stopping = threading.Thread(target=self._stop, name="dlock-zookeeper", daemon=True)

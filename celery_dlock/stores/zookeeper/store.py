@@ -1,19 +1,22 @@
 """Holds and lines on ZooKeeper, as ephemeral children of `<root>/locks/<key>`, and claims."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
+from celery_dlock.errors import ConfigurationError, StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
 from celery_dlock.stores.inboxes import Inboxes
-from celery_dlock.stores.zookeeper.holds import Holds
+from celery_dlock.stores.zookeeper.checkup import refuse_mistakes
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
 from celery_dlock.stores.zookeeper.paths import parent
-from celery_dlock.stores.zookeeper.places import Places, Wakings
-from celery_dlock.stores.zookeeper.session import Conflict, Session
-from celery_dlock.stores.zookeeper.tree import WAIT, Tree
-
-T = TypeVar("T")
+from celery_dlock.stores.zookeeper.places import Wakings
+from celery_dlock.stores.zookeeper.session import Session
+from celery_dlock.stores.zookeeper.shard import Shard
+from celery_dlock.stores.zookeeper.tree import WAIT
 
 SWEEP_NODES = 100
 
@@ -24,104 +27,142 @@ class ZooKeeperStore(Store):
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
         self._inboxes: Wakings = Inboxes()
-        self._session = session = Session(url, options, lease, self._inboxes.unsettle)
-        self._tree = tree = Tree(session, prefix)
-        self._own = OwnNodes(session, tree)
-        self._holds = Holds(session, tree, self._own)
-        self._places = Places(session, tree, self._own, self._inboxes)
-        self._client, self._claims = session.client, tree.claims
-        self._prepared_in = -1
+        self._own = OwnNodes()
+        self._prefix = prefix
+        self._new_session = partial(Session, url, options, lease, self._inboxes.unsettle)
+        self._shards: list[Shard] = []
+        self._growing = threading.Lock()
+        first = self._grow_to(0)
+        self._session, self._client, self._tree = first.session, first.session.client, first.tree
         self._sweeping: Iterator[int] = iter(())
-        self.address = session.address
-        self.lease = lease
+        self._requested_lease = self.lease = lease
+        self.address = first.session.address
 
     def acquire(self, bid: Bid) -> int | View:
-        return self._change(self._holds.acquire, self._tree.hold(bid.key, bid.owner), bid)
+        path, asked = self._tree.hold(bid.key, bid.owner), monotonic()
+        # A grant also removes the bidder's place.
+        places = [self._tree.place(bid.key, bid.rank)] if bid.rank else []
+        with self._own.changing(path, *places):
+            self._own.reserve(path, is_hold=True)
+            shard = self._shard_of(path)
+            return shard.session.run(shard.holds.acquire, path, bid, asked)
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         path = self._tree.hold(key, owner)
-        self._run(lambda: self._session.find(self._client.set_async(path, label.encode())))
+        session = self._shard_of(path).session
+        session.run(lambda: session.find(session.client.set_async(path, label.encode())))
 
     def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
-        return self._run(self._holds.renew, holds)
+        asked = monotonic()
+        by_shard: defaultdict[int, dict[str, str]] = defaultdict(dict)
+        for key, owner in holds:
+            path = self._tree.hold(key, owner)
+            by_shard[self._own.shard_of(path)][owner] = path
+        held: dict[str, bool] = {}
+        for number, paths in by_shard.items():
+            try:
+                shard = self._shard(number)
+                held |= shard.session.run(shard.holds.renew, paths, asked)
+            except StoreUnavailable:
+                if not held:
+                    raise
+                # Waiting for more sessions would make the answers that we have come too late.
+                break
+        return held
 
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
-        self._change(self._own.remove, self._tree.hold(key, owner), key, claims)
+        path = self._tree.hold(key, owner)
+        try:
+            self._remove(path, key, claims)
+        except ConfigurationError:
+            # Claims that are too large must not keep the key taken.
+            self._remove(path)
+            raise
 
     def ticket(self) -> int:
-        return self._run(self._touch)
-
-    def _touch(self) -> int:
-        if not (stat := self._session.find(self._client.set_async(self._tree.locks, b""))):
-            self._session.ensure(self._tree.locks)
-            raise Conflict
-        self._session.set_clock(stat)
-        return int(stat.mzxid)
+        return self._shard(0).session.run(self._tree.touch)
 
     def stand(self, place: Place) -> float:
         path = self._tree.place(place.key, place.rank)
-        return 0 if self._change(self._places.stand, path, place) else self.lease
+        with self._own.changing(path):
+            self._own.reserve(path, is_hold=False)
+            shard = self._shard_of(path)
+            return 0 if shard.session.run(shard.places.stand, path, place) else self.lease
 
     def leave(self, key: str, rank: str) -> None:
         if (path := self._tree.place(key, rank)) in self._own.nodes:
-            self._change(self._own.remove, path)
+            self._remove(path)
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         woken = self._inboxes.take(inbox, timeout)
         if woken is None:
             return None
-        turns = [path for path, is_turn in woken if is_turn or self._run(self._places.watch, path)]
+        turns = [path for path, is_turn in woken if is_turn or self._watch(path)]
         return [path.rpartition(WAIT)[2] for path in turns]
 
+    def _watch(self, path: str) -> bool | None:
+        shard = self._shard_of(path)
+        return shard.session.run(shard.places.watch, path)
+
     def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
-        return self._run(self._claims.write, key, claims, provided)
+        return self._shard(0).tree.claims.compare_and_write(key, claims, provided or {})
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
-        return self._run(
-            lambda: self._tree.view(self._tree.folder(key), *self._tree.look(key, names))
+        tree = self._tree
+        return self._shard(0).session.run(
+            lambda: tree.view(tree.folder(key), *tree.look(key, names))
         )
 
     def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
-        self._prepare()
-        return self._tree.survey(only)
+        return self._shard(0).tree.survey(only)
 
     def sweep(self) -> None:
-        self._prepare()
-        # The session outlives those whom it serves, so their nodes need a lease of their own.
+        tree = self._shard(0).tree
+        # A session outlives those whom it serves, so their nodes need a lease of their own.
         for path, node in list(self._own.nodes.items()):
-            if monotonic() - node.renewed > self.lease:
-                self._change(self._own.remove, path)
+            if node.renewed and monotonic() - node.renewed > self.lease:
+                self._remove(path)
         # Enough reads to keep up with the writes, however many claims are alive.
-        budget = SWEEP_NODES + 2 * self._claims.count_written()
+        budget = SWEEP_NODES + 2 * sum(shard.tree.claims.count_written() for shard in self._shards)
         for nodes in self._sweeping:
             if (budget := budget - nodes) <= 0:
                 return
-        self._sweeping = self._tree.tidy({parent(path) for path in list(self._own.nodes)})
+        self._sweeping = tree.tidy({parent(path) for path in list(self._own.nodes)})
 
     def weaknesses(self) -> list[str]:
-        self.ticket()
-        if abs(self.lease - self._session.requested_lease) < 0.01:
+        self._session.run(refuse_mistakes, self._session, self._tree)
+        timeout = self._shard(0).session.timeout
+        if abs(timeout - self._requested_lease) < 0.01:
             return []
         return [
-            f"ZooKeeper clamps the session timeout, so the lease is {self.lease:g} s and not the "
-            f"{self._session.requested_lease:g} s of dlock_lease. See its minSessionTimeout and "
+            f"ZooKeeper clamps the session timeout, so the lease is {timeout:g} s and not the "
+            f"{self._requested_lease:g} s of dlock_lease. See its minSessionTimeout and "
             "maxSessionTimeout."
         ]
 
     def close(self) -> None:
-        self._session.close()
+        for shard in self._shards:
+            shard.session.close()
         self._inboxes.unsettle()
 
-    def _change(self, operation: Callable[..., T], path: str, *args: object) -> T:
-        self._prepare()
-        return self._own.change(operation, path, *args)
+    def _remove(self, path: str, key: str = "", claims: Sequence[Claim] = ()) -> None:
+        with self._own.changing(path):
+            shard = self._shard_of(path)
+            shard.session.run(shard.remove, path, key, claims)
 
-    def _run(self, operation: Callable[..., T], *args: object) -> T:
-        self._prepare()
-        return self._session.run(operation, *args)
+    def _shard_of(self, path: str) -> Shard:
+        return self._shard(self._own.shard_of(path))
 
-    def _prepare(self) -> None:
-        """Once for each connection: make our folders, and learn the server's time and the lease."""
-        if self._prepared_in != (generation := self._session.generation):
-            self._session.run(self._touch)
-            self._prepared_in, self.lease = generation, self._session.lease
+    def _shard(self, number: int) -> Shard:
+        """Connected and ready for use."""
+        shard = self._shards[number] if number < len(self._shards) else self._grow_to(number)
+        shard.prepare()
+        self.lease = min(each.lease for each in self._shards)
+        return shard
+
+    def _grow_to(self, number: int) -> Shard:
+        with self._growing:
+            while len(self._shards) <= number:
+                session = self._new_session()
+                self._shards.append(Shard(session, self._prefix, self._own, self._inboxes))
+        return self._shards[number]

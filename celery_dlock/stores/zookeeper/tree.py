@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from celery_dlock.stores.base import Claim, Holder, View, admits
 from celery_dlock.stores.zookeeper.claims import Claims, whose
 from celery_dlock.stores.zookeeper.paths import leaf, node_name, text_of
-from celery_dlock.stores.zookeeper.session import Session
+from celery_dlock.stores.zookeeper.session import Conflict, Session
 
 HOLD, WAIT = "hold-", "wait-"
 BATCH = 100
+BATCH_BYTES = 50_000
 
 
 class Tree:
-    """`look`, `view` and `remove_empty` are for use within `Session.run`."""
+    """`touch`, `look`, `view` and `remove_empty` are for use within `Session.run`."""
 
     def __init__(self, session: Session, prefix: str) -> None:
         self._session = session
@@ -32,16 +34,23 @@ class Tree:
     def place(self, key: str, rank: str) -> str:
         return f"{self.folder(key)}/{WAIT}{rank}"
 
+    def touch(self) -> int:
+        """A write, whose answer proves that a majority knows this session. Returns its zxid."""
+        if not (stat := self._session.find(self._client.set_async(self.locks, b""))):
+            self._session.ensure(self.locks)
+            raise Conflict
+        self._session.set_clock(stat)
+        return int(stat.mzxid)
+
     def look(
-        self, key: str, names: Sequence[str], sync: bool = True
+        self, key: str, names: Sequence[str], fresh: bool = True
     ) -> tuple[list[str] | None, dict[str, Claim]]:
         """The children of a key's folder, if there is one, and those claims that exist."""
-        if sync:
-            self._client.sync_async(self.root)
-        # In this order: a holder writes its claims no later than it leaves.
-        listing = self._client.get_children_async(self.folder(key))
-        claims = self.claims.request(key, names)
-        return self._session.find(listing), self.claims.collect(claims)
+        with self._session.up_to_date(self.locks) if fresh else nullcontext():
+            # In this order: a holder writes its claims no later than it leaves.
+            listing = self._client.get_children_async(self.folder(key))
+            claims = self.claims.request(key, names)
+            return self._session.find(listing), self.claims.collect(claims)
 
     def view(self, folder: str, children: list[str] | None, claims: dict[str, Claim]) -> View:
         return self._collect(self._request(folder, children), claims)
@@ -104,8 +113,10 @@ class Tree:
         return [f"{path}/{name}" for name in names or ()]
 
 
-def _batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (items[start : start + BATCH] for start in range(0, len(items), BATCH))
+def _batches(paths: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Few bytes too, because the pins on a batch of claims are ephemeral nodes."""
+    size = max(min(BATCH, BATCH_BYTES // max(map(len, paths), default=1)), 1)
+    return (paths[start : start + size] for start in range(0, len(paths), size))
 
 
 def named(kind: str, children: Sequence[str] | None) -> list[str]:
