@@ -99,6 +99,14 @@ def converts(function):
     return wrapper
 
 
+def converts_to_a_keyword(function):
+    @wraps(function)
+    def wrapper(number, *args, **kwargs):
+        return function(*args, account=int(number), **kwargs)
+
+    return wrapper
+
+
 def unpacks(function):
     @wraps(function)
     def wrapper(*args, **kwargs):
@@ -152,7 +160,9 @@ def test_where_the_shift_is_in_doubt_the_argument_must_be_named(decorate, choice
 
 
 @pytest.mark.parametrize("choice", [*CHOICES, (None, None), (["item"], None), (None, "{1}")])
-@pytest.mark.parametrize("decorate", [logs, converts, unpacks, slices, cache, transaction()])
+@pytest.mark.parametrize(
+    "decorate", [logs, converts, converts_to_a_keyword, unpacks, slices, cache, transaction()]
+)
 def test_a_decorator_that_moves_no_argument_changes_no_key(decorate, choice):
     for args in [7], [7, "a"]:
         assert key(decorate(plain), choice, *args) == key(plain, choice, *args)

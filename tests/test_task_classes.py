@@ -138,6 +138,27 @@ def test_one_apps_class_does_not_reach_another_app(app):
     assert not isinstance(other.register_task(type(task)()), AppTask)
 
 
+def test_a_task_that_binds_itself_to_the_current_app_can_be_called(dlock):
+    class Unregistered(LockedTask):
+        name = "unregistered"
+
+        def run(self):
+            return self.lock.key
+
+    assert Unregistered()() == "unregistered"
+
+
+def test_in_django_a_locked_task_is_a_django_task(folder):
+    (folder / "settings.py").touch()
+    script = (
+        "from celery import Celery; from celery_dlock import LockedTask; import os;"
+        "print(*type(Celery().task(base=LockedTask, lazy=False)(os.makedirs)).__mro__)"
+    )
+    with Terminal(folder, DJANGO_SETTINGS_MODULE="settings") as terminal:
+        classes = terminal.run(f"python -c '{script}'")
+    assert classes.index("DjangoTask") < classes.index("LockedTask")
+
+
 def test_bases_that_cannot_be_combined_are_refused():
     one, other = type("One", (Task,), {}), type("Other", (Task,), {})
     app = new_app(task_cls=type("Forward", (one, other), {}))

@@ -100,8 +100,11 @@ def _through(
     if passed[star_at : star_at + 1] != stars:
         return inner
     by_name = {p.name: p for p in slots}
-    lands = dict(zip(passed[:star_at], slots, strict=False))
-    lands |= {ast.unparse(k.value): by_name[k.arg] for k in keywords if k.arg in by_name}
+    named = [(k.value, by_name[k.arg]) for k in keywords if k.arg in by_name]
+    # An argument that is converted on its way, as in `account=load(id)`, stands for its result.
+    lands = {n.id: p for value, p in named for n in ast.walk(value) if isinstance(n, ast.Name)}
+    lands |= {ast.unparse(value): p for value, p in named}
+    lands |= zip(passed[:star_at], slots, strict=False)
     in_place = all(lands.get(p.name, slot) is slot for p, slot in zip(leading, slots, strict=False))
     if in_place and (not stars or star_at == len(leading)):
         return inner
