@@ -80,7 +80,8 @@ def test_the_layout_on_redis(redis_server):
     store, token = fill(redis_server.url)
     client = redis_server.client
     names = ["golden:claim:name:a/b", "golden:deadlines", "golden:lock:a/b", "golden:token"]
-    assert sorted(client.keys()) == names
+    assert sorted(client.keys()) == sorted([*names, "golden:epoch"])
+    assert re.fullmatch(r"[0-9a-f]{12}-0{12} \d{13} 0 0 0", client.get("golden:epoch"))
     assert [client.ttl(name) > 0 for name in names] == [True, False, False, False]
     assert client.mget(names[0], names[3]) == ["value", str(token)]
     assert client.zrange(names[1], 0, -1) == [names[2]]

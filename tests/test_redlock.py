@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 import redis
 
-from celery_dlock import StoreUnavailable
+from celery_dlock import Lock, StoreUnavailable
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.locking.ids import new_id
 from celery_dlock.stores import open_store
@@ -52,8 +52,8 @@ def owners(store):
     return [holder.owner for holder in store.read("k").holders]
 
 
-def has_undone_a_bid(server):
-    return server.client.exists("p:token") and not server.client.exists("p:lock:k")
+def has_undone_a_bid(server, prefix="p"):
+    return server.client.exists(f"{prefix}:token") and not server.client.exists(f"{prefix}:lock:k")
 
 
 @pytest.mark.parametrize("signal", ["SIGKILL", "SIGSTOP"])
@@ -129,7 +129,7 @@ def test_a_majority_that_comes_late_is_no_grant(connect, monkeypatch):
     def slow(method):
         return lambda *args: time.sleep(0.6) or method(*args)
 
-    for name in ("acquire", "adopt_token"):
+    for name in ("try_acquire", "adopt_token"):
         monkeypatch.setattr(RedisStore, name, slow(getattr(RedisStore, name)))
     store = connect(lease=2)
     assert store.lease < 2
@@ -194,6 +194,29 @@ def test_bidders_who_split_the_vote_do_not_wait_for_each_other(store, alone):
 def test_fewer_than_three_servers_are_refused(servers):
     with pytest.raises(ConfigurationError, match="three or more different servers"):
         open_store(f"redlock+{servers}", {}, "p", 30)
+
+
+def with_an_alias(group):
+    first, second, _ = group.members
+    return f"redlock+{first.url};{second.url};redis://localhost:{first.port}/1"
+
+
+def test_two_databases_of_one_server_are_refused():
+    with pytest.raises(ConfigurationError, match="three or more different servers"):
+        open_store("redlock+redis://a/0;redis://a/1;redis://b", {}, "p", 30)
+
+
+def test_one_server_under_two_names_is_refused_to_a_lock(site, group):
+    site.configure(dlock_url=with_an_alias(group), dlock_lease=30)
+    with pytest.raises(ConfigurationError, match=r"localhost.* one server"):
+        Lock("k", app=site.app).acquire()
+    until(lambda: has_undone_a_bid(group.members[1], site.conf["dlock_prefix"]))
+
+
+def test_one_server_under_two_names_stops_the_worker_at_start(site, group):
+    worker = site.celery("worker", "-P", "solo", dlock_url=with_an_alias(group))
+    assert worker.wait(60)
+    assert "are one server" in worker.logs()
 
 
 def test_a_limit_above_one_stops_the_worker_at_start(site, group):

@@ -12,7 +12,7 @@ in_rabbitmqs_process = pytest.mark.xdist_group("rabbitmq")
 
 # Between them, every kind of fault that strikes a worker.
 SCHEDULES = {
-    "sentinel": ["kill_child", "kill_primary", "copy_messages", "cut_links"],
+    "sentinel": ["kill_child", "fail_over_twice", "copy_messages", "cut_links"],
     "redlock": ["freeze_worker", "restart_server", "freeze_child", "empty_store"],
     "ensemble": ["kill_leader", "drop_connections", "freeze_main", "kill_worker", "stall_links"],
 }
@@ -78,7 +78,7 @@ HISTORIES = [
     ("tokens that fell", run("a", 10, 14, 3) + RIVAL),
     ("tokens that fell", run("a", 10, 14, 2) + RIVAL),
     ("stale holds", run("a", 10, 20, 1, told=True) + RIVAL + frozen(11, 19)),
-    ("stale holds", run("a", 10, 20, 1, told=True) + RIVAL + [note("emptied", 12, since=11)]),
+    ("overlaps", run("a", 10, 20, 1, told=True) + RIVAL + [note("fault", 12, name="empty_store")]),
     ("stale holds not told", run("a", 10, 20, 1) + RIVAL + frozen(11, 19)),
     ("calls lost", sent("a")),
     ("calls lost", sent("a") + SKIPPED),

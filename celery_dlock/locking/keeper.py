@@ -20,6 +20,8 @@ KILL_AFTER = 0.15
 LOOK_EVERY = 0.025
 SWEEP_EVERY = 0.25
 LONG_AGO = 0.001
+PROBE_INTERVAL = 0.25
+"""In seconds: a store that was flushed waits only a second for its holders."""
 
 
 class Keeper:
@@ -62,6 +64,9 @@ class Keeper:
             if not isinstance(answer, int):
                 self._witness.forget(hold)
                 return answer
+            if (now := monotonic()) > hold.since + self.store.lease * RENEW_EVERY:
+                # The store kept us waiting, and only a renewal tells how much of the lease is left.
+                hold.since = now if self.store.renew([bid[:2]]).get(bid.owner) else hold.since
             hold.token, hold.deadline = answer, hold.since + self.store.lease * TRUST_FOR
             if monotonic() > hold.deadline:
                 raise StoreUnavailable(
@@ -143,10 +148,10 @@ class Keeper:
     def _renew_forever(self) -> None:
         due = monotonic() + min(self.store.lease * RENEW_EVERY, 0.5)
         while not self._closed:
-            self._renewer.wait(due - monotonic())
-            started, lease = monotonic(), self.store.lease
+            self._renewer.wait(min(due - monotonic(), PROBE_INTERVAL))
             try:
-                if started >= due:
+                if monotonic() >= due or self._is_renewal_urgent():
+                    started, lease = monotonic(), self.store.lease
                     due = started + lease * LOOK_EVERY
                     if self.renew():
                         due = started + self.store.lease * RENEW_EVERY
@@ -157,11 +162,17 @@ class Keeper:
             except Exception:
                 logger.exception("The lock keeper failed, and carries on.")
 
+    def _to_renew(self) -> dict[str, Hold]:
+        holds = self.wards.copy() | self._holds.copy()
+        return {owner: hold for owner, hold in holds.items() if hold.wants_renewal}
+
+    def _is_renewal_urgent(self) -> bool:
+        holds = [(hold.key, owner) for owner, hold in self._to_renew().items()]
+        return bool(holds) and self.store.needs_renewal(holds)
+
     def renew(self) -> bool:
         """Renew all holds, and tell whether the store answered for each."""
-        holds = self.wards.copy() | self._holds.copy()
-        holds = {owner: hold for owner, hold in holds.items() if hold.wants_renewal}
-        if not holds:
+        if not (holds := self._to_renew()):
             return True
         sent = monotonic()
         answers = self.store.renew([(hold.key, owner) for owner, hold in holds.items()])

@@ -95,7 +95,10 @@ class Store(ABC):
 
     @abstractmethod
     def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
-        """For each (key, owner), whether the owner still holds. Owners in doubt are left out."""
+        """For each (key, owner), whether the owner still holds. Owners in doubt are left out.
+
+        A hold that the store has lost by a fault is put back, if no other can have been granted.
+        """
 
     @abstractmethod
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
@@ -152,6 +155,10 @@ class Store(ABC):
     def epoch(self, key: str) -> str:
         """Changes when a write to this key may have been lost. As of the store's last answer."""
         return ""
+
+    def needs_renewal(self, holds: Sequence[tuple[str, str]]) -> bool:
+        """Whether to renew ahead of time, as when the store has lost its data. Asked often."""
+        return False
 
     def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
         """Write the claims of several keys, in this order."""

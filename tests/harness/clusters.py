@@ -29,6 +29,10 @@ class Group:
         until(is_whole, 90, f"{self.url} is whole")
 
     def heal(self):
+        self.revive()
+        self.wait_until_whole()
+
+    def revive(self):
         """Thaw the frozen and start the dead."""
         for member in self.members:
             if member.status == "running":
@@ -37,7 +41,6 @@ class Group:
                 member.launch()
         for member in self.members:
             member.ready()
-        self.wait_until_whole()
 
     def __enter__(self):
         try:
@@ -79,8 +82,8 @@ class Sentinel(Redis):
 class SentinelGroup(Group):
     NAME = "locks"
 
-    def __init__(self, folder, replicas=2, sentinels=3, down_after=1.0):
-        self.servers = [Redis(folder, *QUICK_SYNC) for _ in range(1 + replicas)]
+    def __init__(self, folder, replicas=2, sentinels=3, down_after=1.0, options=()):
+        self.servers = [Redis(folder, *QUICK_SYNC, *options) for _ in range(1 + replicas)]
         self._follow(self.servers[0])
         lines = [
             f"sentinel monitor {self.NAME} 127.0.0.1 {self.servers[0].port} {sentinels // 2 + 1}",
@@ -131,9 +134,9 @@ class SentinelGroup(Group):
 
         until(is_accepted)
 
-    def heal(self):
+    def revive(self):
         self._follow(self.primary)
-        super().heal()
+        super().revive()
 
     def is_whole(self):
         primary = self.primary

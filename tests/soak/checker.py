@@ -120,12 +120,12 @@ class _Checker:
             self._find("stale holds" if was_told else "stale holds not told", run)
 
     def _was_made_stale(self, older, newer):
-        """By a fault that struck while `older` held, and before `newer` did."""
+        """By a freeze that struck while `older` held, and before `newer` did."""
         freezes = [note for note in self._notes["frozen"] if note["worker"] == older.worker]
         return any(
             note["since"] < min(older.last, newer.start)
             and note["at"] > older.start - GRANT_TO_START
-            for note in freezes + self._notes["emptied"]
+            for note in freezes
         )
 
     def _check_calls(self):

@@ -133,9 +133,7 @@ class Faults:
         self.group.heal()
 
     def _empty(self, servers):
-        """Only under long holds. An emptied Redis also forgets which calls have finished, and
-        a body that ends before its next renewal cannot be told: neither is promised.
-        """
+        """Only under long holds, because an emptied Redis forgets which calls have finished."""
         with self.traffic.paused():
             self.traffic.wait_for()
             time.sleep(self.lease / 2)
@@ -144,10 +142,8 @@ class Faults:
             for key in keys:
                 self.traffic.send("wait", key, seconds=2 * self.lease)
             until(lambda: self.traffic.follow() and self.traffic.runs >= runs + len(keys))
-            since = time.monotonic()
             for server in servers:
                 server.client.flushall()
-            self.history.note("emptied", since=since)
             for key in keys:
                 self.traffic.send("wait", key)
 
@@ -156,7 +152,8 @@ class SentinelFaults(Faults):
     deck = (
         *Faults.deck,
         *["kill_primary", "kill_primary", "freeze_primary", "order_failover", "restart_replica"],
-        *["restart_sentinel", "empty_store"],
+        *["restart_sentinel", "empty_store", "fail_over_twice", "fail_over_twice"],
+        "order_two_failovers",
     )
 
     @staticmethod
@@ -164,19 +161,34 @@ class SentinelFaults(Faults):
         return SentinelGroup(folder)
 
     def kill_primary(self):
-        self._replace_primary(lambda old: old.kill())
+        self._replace_primary(self._kill)
 
     def freeze_primary(self):
         self._replace_primary(lambda old: old.kill("SIGSTOP"))
 
     def order_failover(self):
-        self._replace_primary(lambda old: self.group.order_failover())
+        self._replace_primary(self._depose)
 
-    def _replace_primary(self, how):
+    def fail_over_twice(self):
+        """The first primary comes back just as the second is replaced, which stays alive."""
+        self._replace_primary(self._kill, self._depose)
+
+    def order_two_failovers(self):
+        self._replace_primary(self._depose, self._depose)
+
+    def _kill(self, primary):
+        primary.kill()
+
+    def _depose(self, _):
+        self.group.order_failover()
+
+    def _replace_primary(self, *ways):
         self._busy()
-        old = self.group.primary
-        how(old)
-        self.group.wait_for_successor(old)
+        for how in ways:
+            old = self.group.primary
+            how(old)
+            self.group.wait_for_successor(old)
+            self.group.revive()
         self.group.heal()
 
     def restart_replica(self):
@@ -190,7 +202,12 @@ class SentinelFaults(Faults):
 
 
 class RedlockFaults(Faults):
-    deck = (*Faults.deck, *["restart_server", "freeze_server"] * 3, "empty_store")
+    deck = (
+        *Faults.deck,
+        *["restart_server", "freeze_server"] * 3,
+        *["restart_two_servers"] * 2,
+        "empty_store",
+    )
 
     @staticmethod
     def servers(folder):
@@ -200,6 +217,16 @@ class RedlockFaults(Faults):
     def restart_server(self):
         self._restart(self.random.choice(self.group.members))
 
+    def restart_two_servers(self):
+        first, second = self.random.sample(self.group.members, 2)
+        self._busy()
+        first.kill()
+        self._linger()
+        first.start()
+        second.kill()
+        self._linger()
+        self.group.heal()
+
     def freeze_server(self):
         self._pause(self.random.choice(self.group.members))
 
@@ -208,7 +235,11 @@ class RedlockFaults(Faults):
 
 
 class EnsembleFaults(Faults):
-    deck = (*Faults.deck, *["kill_leader", "restart_member", "freeze_member"] * 2, "freeze_leader")
+    deck = (
+        *Faults.deck,
+        *["kill_leader", "restart_member", "freeze_member"] * 2,
+        *["freeze_leader", "kill_two_leaders", "kill_two_leaders"],
+    )
 
     @staticmethod
     def servers(folder):
@@ -216,6 +247,16 @@ class EnsembleFaults(Faults):
 
     def kill_leader(self):
         self._restart(self.group.leader)
+
+    def kill_two_leaders(self):
+        """The second dies as soon as it leads, while the first is starting again."""
+        self._busy()
+        first = self.group.leader
+        first.kill()
+        second = self.group.leader
+        first.launch()
+        second.kill()
+        self.group.heal()
 
     def freeze_leader(self):
         self._pause(self.group.leader)

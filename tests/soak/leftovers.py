@@ -1,6 +1,6 @@
 """What an idle store still has, read with the servers' own clients and not through the library.
 
-Two things may stay: Redis's token counter, and the record of a finished call until its deadline.
+These may stay: Redis's token counter and epoch, and a finished call's record until its deadline.
 """
 
 import time
@@ -35,7 +35,7 @@ def _in_redis(group, prefix):
             pipeline.pttl(name)
         for name, ttl in zip(names, pipeline.execute(), strict=True):
             is_record = name.startswith(f"{prefix}:claim:done-") and ttl != -1
-            if not is_record and name != f"{prefix}:token":
+            if not is_record and name not in (f"{prefix}:token", f"{prefix}:epoch"):
                 found.add(name)
     yield sorted(found), lambda name: any(server.client.exists(name) for server in servers)
 

@@ -21,6 +21,7 @@ class Space:
         self._start = start
         self.index = f"{start}deadlines"
         self.token = f"{start}token"
+        self.mark = f"{start}epoch"
 
     def hash(self, key: str) -> str:
         return f"{self._start}lock:{key}"
@@ -48,6 +49,7 @@ class Layout:
     def __init__(self, prefix: str, buckets: Sequence[str]) -> None:
         self.prefix = prefix
         self.spaces = [Space(f"{prefix}:{bucket}") for bucket in buckets]
+        self.everyone = self.channel("all")
 
     def space(self, key: str) -> Space:
         spaces = self.spaces

@@ -10,18 +10,22 @@ from typing import Any
 from hiredis import pack_command
 from redis.exceptions import NoScriptError, ResponseError
 
-Argument = str | int
+from celery_dlock.stores.redis.past import Past
+
+Argument = str | int | Past
+"""A `Past` can only be the last argument of a script."""
+_COMMON = ("prelude", "epoch")
 
 
 def _load(name: str) -> tuple[str, str]:
-    source = (_LUA / "prelude.lua").read_text() + (_LUA / f"{name}.lua").read_text()
+    source = "".join((_LUA / f"{part}.lua").read_text() for part in (*_COMMON, name))
     return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source
 
 
 # Read now: an import that a keeper's thread is in when the process forks stays locked in the child.
 _LUA = files(__package__) / "lua"
 _NAMES = [file.name.removesuffix(".lua") for file in _LUA.iterdir() if file.name.endswith(".lua")]
-_SCRIPTS = {name: _load(name) for name in _NAMES if name != "prelude"}
+_SCRIPTS = {name: _load(name) for name in _NAMES if name not in _COMMON}
 
 
 class Link:

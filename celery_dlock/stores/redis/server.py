@@ -11,6 +11,7 @@ import redis
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.idle import Idle
 from celery_dlock.stores.redis.link import Argument, Link
+from celery_dlock.stores.redis.past import Past
 from celery_dlock.stores.redis.replicas import Replicas, Vet, field
 
 CENSUS_INTERVAL = 1.0
@@ -54,9 +55,12 @@ class Server:
             if is_due or link.epoch != self.epoch:
                 self._take_census(link)
             awaited = replicated and self._replicas.are_awaited
-            reply = link.evaluate(name, keys, (*args, f"{awaited:d}"))
+            epoch = link.epoch or ""
+            reply = link.evaluate(name, keys, _with_context(args, epoch, awaited))
             if awaited:
                 self._replicas.await_writes(link)
+            if args and isinstance(past := args[-1], Past):
+                past.note_answer(epoch)
             return reply
         finally:
             self._idle.keep(link)
@@ -68,15 +72,15 @@ class Server:
         try:
             if link.epoch != self.epoch:
                 self._take_census(link)
-            link.post(name, keys, (*args, "0"), then)
+            link.post(name, keys, _with_context(args, link.epoch or "", False), then)
         finally:
             self._idle.keep(link)
 
-    def subscribe(self, channel: str) -> Any:
-        """A connection that listens on the channel, and is the caller's from now on."""
+    def subscribe(self, *channels: str) -> Any:
+        """A connection that listens on the channels, and is the caller's from now on."""
         link = self._idle.take()
         try:
-            link.exchange("SUBSCRIBE", channel)
+            link.pipeline(*(("SUBSCRIBE", channel) for channel in channels))
         except BaseException:
             link.close()
             self._idle.keep(link)
@@ -103,3 +107,10 @@ class Server:
         for link in self._idle.take_all():
             link.close()
             self._idle.keep(link)
+
+
+def _with_context(args: Sequence[Argument], epoch: str, awaited: bool) -> Sequence[Argument]:
+    """Ends a script's arguments with the one that `lua/epoch.lua` takes."""
+    if args and isinstance(past := args[-1], Past):
+        return (*args[:-1], f"{awaited:d} {past.describe(epoch)}")
+    return (*args, "")

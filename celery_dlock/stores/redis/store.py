@@ -1,104 +1,97 @@
 """Holds, lines and claims on Redis, each change as one of the scripts in `lua/`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
-from celery_dlock.errors import StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
 from celery_dlock.stores.redis.checkup import check_up
 from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_view
 from celery_dlock.stores.redis.link import Argument
+from celery_dlock.stores.redis.pause import Closed, wait_out
+from celery_dlock.stores.redis.renewals import Renewals
+from celery_dlock.stores.redis.scripts import Scripts
 from celery_dlock.stores.redis.server import Server
 from celery_dlock.stores.redis.subscription import Subscription
 from celery_dlock.stores.redis.survey import survey
 
 
 class RedisStore(Store):
-    def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
+    def __init__(
+        self,
+        url: str,
+        options: Mapping[str, Any],
+        prefix: str,
+        lease: float,
+        is_watched: bool = True,
+    ) -> None:
+        """`is_watched`: whoever holds keys here asks `needs_renewal` between renewals."""
         self._client = client = Client(url, options, prefix, patience=lease / 2)
-        self._space = client.layout.space
-        self._epochs: dict[Space, str] = {}
+        self._scripts = Scripts(client, lease, is_watched)
+        self._script, self._space = self._scripts.run, client.layout.space
         self.address, self.lease = client.address, lease
         self._lease_ms = milliseconds(lease)
         # One thread renews and repeats releases, and must not linger on a dead shard.
         self._keeper_patience = lease / (2 if len(client.layout.spaces) == 1 else 8)
+        self._renewals = Renewals(client, self._scripts, lease, self._keeper_patience)
         self._sweep_order = cycle(client.layout.spaces)
         self._subscriptions: dict[str, Subscription] = {}
 
-    def _script(
-        self,
-        name: str,
-        space: Space,
-        keys: Sequence[str],
-        args: Sequence[Argument],
-        replicated: bool = False,
-        patience: float = 0,
-    ) -> Any:
-        def run(server: Server) -> Any:
-            reply = server.script(name, (space.index, *keys), args, replicated)
-            self._epochs[space] = server.epoch
-            return reply
-
-        return self._client.on(space, run, patience=patience)
-
     def epoch(self, key: str) -> str:
-        return self._epochs.get(self._space(key), "")
+        return self._scripts.pasts[self._space(key)].epoch
 
     def acquire(self, bid: Bid) -> int | View:
+        return wait_out(self, self.try_acquire, bid)
+
+    def try_acquire(self, bid: Bid) -> int | View | Closed:
         key, owner, limit, label, rank, barriers, claims = bid
         space = self._space(key)
-        keys = [space.token, *space.names(key, barriers)]
+        keys = space.names(key, barriers)
         args: list[Argument] = [f"h{owner}", limit, self._lease_ms, label, rank, len(barriers)]
         space.add_claims(keys, args, key, claims)
         reply = self._script("acquire", space, keys, args, replicated=True)
-        return int(reply) if isinstance(reply, str) else read_view(reply, barriers)
+        if isinstance(reply, str):
+            self._renewals.note_grant(owner, reply, label, limit)
+            return int(reply)
+        return Closed(reply / 1000) if isinstance(reply, int) else read_view(reply, barriers)
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         space = self._space(key)
         self._script("relabel", space, [space.hash(key)], [owner, label])
 
     def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
-        spaces = defaultdict(list)
-        for key, owner in holds:
-            space = self._space(key)
-            spaces[space].append((space.hash(key), owner))
-        held: dict[str, bool] = {}
-        failures: dict[Server, StoreUnavailable] = {}
-        for space, members in spaces.items():
-            # One shard's outage must not cost the holds on the others their renewal.
-            server = self._client.server(space)
-            for start in range(0, len(members), BATCH):
-                if server in failures:
-                    break
-                hashes, owners = zip(*members[start : start + BATCH], strict=True)
-                try:
-                    args = [self._lease_ms, *owners]
-                    reply = self._script("renew", space, hashes, args, True, self._keeper_patience)
-                    held.update(zip(owners, map(bool, reply), strict=True))
-                except StoreUnavailable as error:
-                    failures[server] = error
-        if failures and not held:
-            raise failures.popitem()[1]
-        return held
+        return self._renewals.renew(holds)
+
+    def needs_renewal(self, holds: Sequence[tuple[str, str]]) -> bool:
+        return self._renewals.are_urgent(holds)
 
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
         space = self._space(key)
         keys = [space.hash(key)]
         args: list[Argument] = [f"h{owner}"]
         space.add_claims(keys, args, key, claims)
-        self._script("remove", space, keys, args, bool(claims), self._keeper_patience)
+        self._renewals.note_release(owner)
+        if overdue := self._script(
+            "remove", space, keys, args, bool(claims), self._keeper_patience
+        ):
+            self._script("sweep", space, overdue, [0], patience=self._keeper_patience)
 
     def post_release(self, key: str, owner: str, then: Callable[[], object]) -> None:
         space, patience = self._space(key), self._keeper_patience
-        self._client.post("remove", space, [space.hash(key)], [f"h{owner}"], then, patience)
+        self._renewals.note_release(owner)
+        self._scripts.post("remove", space, [space.hash(key)], [f"h{owner}"], then, patience)
 
     def adopt_token(self, key: str, owner: str, token: int) -> None:
         """Give a hold the token of another server, and make this one's later tokens higher."""
         space = self._space(key)
-        self._script("adopt_token", space, [space.hash(key), space.token], [owner, token])
+        self._renewals.note_token(owner, token)
+        self._script("adopt_token", space, [space.hash(key)], [owner, token])
+
+    def put_back(self, key: str, owner: str, label: str, token: int) -> None:
+        """While this server is closed, give it a hold that other servers have granted."""
+        self._renewals.note_grant(owner, str(token), label, limit=1)
+        self._renewals.renew([(key, owner)])
 
     def ticket(self) -> int:
         seconds, microseconds = self._client.on(self._space(""), Server.command, "TIME")
@@ -116,8 +109,8 @@ class RedisStore(Store):
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         if inbox not in self._subscriptions:
-            channel = self._client.layout.channel(inbox)
-            connection = self._client.on(self._space(""), Server.subscribe, channel)
+            channels = self._client.layout.channel(inbox), self._client.layout.everyone
+            connection = self._client.on(self._space(""), Server.subscribe, *channels)
             self._subscriptions[inbox] = Subscription(connection)
             return None
         if (ranks := self._subscriptions[inbox].receive(timeout)) is None:
@@ -148,10 +141,20 @@ class RedisStore(Store):
         return survey(self._client, only)
 
     def sweep(self) -> None:
-        self._script("sweep", next(self._sweep_order), [], [BATCH], patience=self.lease / 8)
+        space, patience = next(self._sweep_order), self.lease / 8
+        if overdue := self._script("sweep", space, [], [BATCH], patience=patience):
+            self._script("sweep", space, overdue, [0], patience=patience)
 
     def weaknesses(self) -> list[str]:
-        return check_up(self._client)
+        found = check_up(self._client)
+        # A worker asks this at its start, and so meets the store before it forks.
+        self._scripts.greet()
+        return found
+
+    @property
+    def run_id(self) -> str:
+        """The same under every name of a server. Empty before its first answer to a script."""
+        return self._client.server(self._space("")).run_id
 
     def close(self) -> None:
         self._client.close()

@@ -11,14 +11,16 @@ class Subscription:
         self._was_pinged = False
 
     def receive(self, timeout: float) -> list[str] | None:
-        """The ranks that were announced. None if the connection is dead, and now closed."""
+        """The ranks that were announced. None if some may be missed; it is then closed."""
         try:
             if self._connection.can_read(timeout):
                 self._was_pinged = False
                 kind, *_, rank = self._connection.read_response()
-                return [rank] if kind == "message" else []
+                # A message with no rank says that the store has lost its places.
+                if kind != "message" or rank:
+                    return [rank] if kind == "message" else []
             # A link that has gone silent looks like a quiet one until it is asked something.
-            if not self._was_pinged:
+            elif not self._was_pinged:
                 self._was_pinged = True
                 self._connection.send_command("PING", check_health=False)
                 return []

@@ -1,9 +1,10 @@
 """Holds, lines and claims that count if a majority of the servers has them."""
 
+import math
 import random
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from time import monotonic, sleep
 from typing import Any
@@ -11,13 +12,15 @@ from typing import Any
 from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
 from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
 from celery_dlock.stores.inboxes import Inboxes
+from celery_dlock.stores.redis.pause import Closed, wait_out
 from celery_dlock.stores.redis.store import RedisStore
-from celery_dlock.stores.redlock.quorum import Answers, Quorum
+from celery_dlock.stores.redlock.quorum import Answers, Member, Quorum
 
 DRIFT = 0.01
 SPLIT_VOTE_PAUSE = 0.01
 SPLIT_VOTE_TRIES = 5
 FRONT_RANK = "0"
+FIRST_VOTE_GRACE = 0.5
 
 
 class RedlockStore(Store):
@@ -25,7 +28,7 @@ class RedlockStore(Store):
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
         urls = [part.strip() for part in url[len("redlock+") :].split(";") if part.strip()]
-        stores = [RedisStore(part, options, prefix, lease) for part in urls]
+        stores = [RedisStore(part, options, prefix, lease, is_watched=False) for part in urls]
         servers = {store.address.partition("://")[2].rpartition("/")[0] for store in stores}
         if len(servers) < max(3, len(urls)):
             raise ConfigurationError(
@@ -40,6 +43,7 @@ class RedlockStore(Store):
         """The label and token of each of our owners."""
         self._inboxes: Inboxes[str] = Inboxes()
         self._listening: set[str] = set()
+        self._has_voted = False
 
     def check_limit(self, limit: int) -> None:
         if limit > 1:
@@ -50,29 +54,40 @@ class RedlockStore(Store):
 
     def acquire(self, bid: Bid) -> int | View:
         self.check_limit(bid.limit)
+        return wait_out(self, self._try_acquire, bid)
+
+    def _try_acquire(self, bid: Bid) -> int | View | Closed:
         give_up = monotonic() + self.lease / 2
         for attempt in range(SPLIT_VOTE_TRIES):
-            answer: int | View | None = None
+            answer: int | View | Closed | None = None
             try:
                 answer = self._vote(bid, give_up)
             finally:
                 if not isinstance(answer, int):
                     self._undo(bid)
-            if isinstance(answer, int) or any(answer):
+            if not isinstance(answer, View) or any(answer):
                 return answer
             sleep(random.uniform(0, SPLIT_VOTE_PAUSE * 2**attempt))
         return View([], [], {})
 
-    def _vote(self, bid: Bid, give_up: float) -> int | View:
+    def _vote(self, bid: Bid, give_up: float) -> int | View | Closed:
         granted: set[RedisStore] = set()
 
-        def vote(store: RedisStore) -> int | View:
-            if isinstance(answer := store.acquire(bid._replace(claims=())), int):
+        def vote(store: RedisStore) -> int | View | Closed:
+            if isinstance(answer := store.try_acquire(bid._replace(claims=())), int):
                 granted.add(store)
             return answer
 
-        answers = self._ask(vote, lambda answers: len(_tokens(answers)) >= self._majority)
+        if self._has_voted:
+            answers = self._ask(vote, lambda answers: len(_tokens(answers)) >= self._majority)
+        else:
+            answers = self._ask(vote, lambda answers: False, FIRST_VOTE_GRACE)
+        self._refuse_aliases(answers)
+        self._has_voted = True
         if len(tokens := _tokens(answers)) < self._majority:
+            closed = [answer for answer in answers.values() if isinstance(answer, Closed)]
+            if len(tokens) + len(closed) >= self._majority:
+                return min(closed)
             return self._merge([view for view in answers.values() if isinstance(view, View)])
 
         def confirm(store: RedisStore) -> None:
@@ -89,6 +104,19 @@ class RedlockStore(Store):
         if monotonic() > give_up:
             raise StoreUnavailable(f"A majority of {self.address} took over half the lease.")
         return token
+
+    def _refuse_aliases(self, members: Iterable[Member]) -> None:
+        """Two names of one server would make a majority that one failure can take away."""
+        first_named: dict[str, RedisStore] = {}
+        for store in (member.store for member in members):
+            # Some services show none, or the same stand-in for every server.
+            if (run_id := store.run_id).strip("0") and first_named.setdefault(
+                run_id, store
+            ) != store:
+                raise ConfigurationError(
+                    f"{first_named[run_id].address} and {store.address} are one server. "
+                    "Redlock needs three or more different servers in dlock_url."
+                )
 
     def _undo(self, bid: Bid) -> None:
         self._held.pop(bid.owner, None)
@@ -119,8 +147,11 @@ class RedlockStore(Store):
         """Put a hold on a server that missed it, so that it outlives the loss of another."""
         if held := self._held.get(owner):
             label, token = held
-            if isinstance(store.acquire(Bid(key, owner, label=label, rank=FRONT_RANK)), int):
+            answer = store.try_acquire(Bid(key, owner, label=label, rank=FRONT_RANK))
+            if isinstance(answer, int):
                 store.adopt_token(key, owner, token)
+            elif isinstance(answer, Closed):
+                store.put_back(key, owner, label, token)
 
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
         self._held.pop(owner, None)
@@ -198,6 +229,7 @@ class RedlockStore(Store):
         if denials:
             # The others would hide it until the day that one of them fails.
             raise denials[0]
+        self._refuse_aliases(answers)
         silent = [member.store.address for member in self._members if member not in answers]
         found = [weakness for answer in answers.values() for weakness in answer]
         return found + [
@@ -215,7 +247,8 @@ class RedlockStore(Store):
         """A holder counts if a majority has it: one with fewer votes is about to back out."""
         owners = Counter(holder.owner for view in views for holder in view.holders)
         # The lowest token wins: a late server's own is higher until it adopts the agreed one.
-        copies = sorted((h for view in views for h in view.holders), key=lambda h: -h.token)
+        copies = [holder for view in views for holder in view.holders]
+        copies.sort(key=lambda holder: -(holder.token or math.inf))
         holders = {h.owner: h for h in copies if owners[h.owner] >= self._majority}
         # Votes go to values: a server that was away has an old value under the same name.
         seen = [claim for view in views for claim in view.claims.values()]
@@ -226,5 +259,5 @@ class RedlockStore(Store):
         return View(list(holders.values()), line, claims)
 
 
-def _tokens(answers: Answers[int | View]) -> list[int]:
+def _tokens(answers: Answers[int | View | Closed]) -> list[int]:
     return [answer for answer in answers.values() if isinstance(answer, int)]

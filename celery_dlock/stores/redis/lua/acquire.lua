@@ -1,10 +1,11 @@
--- KEYS: index, last token, hash, barriers..., claims to write...
+-- KEYS: index, hash, barriers..., claims to write...
 -- ARGV: field of the hold, limit, lease, label, rank, number of barriers, (lifetime, value)...
-local hash, hold, rank = KEYS[3], ARGV[1], ARGV[5]
-local last_barrier = 3 + ARGV[6]
+-- Returns the token, or what stands in the way, or how long the store stays closed.
+local hash, hold, rank = KEYS[2], ARGV[1], ARGV[5]
+local last_barrier = 2 + ARGV[6]
 
 local token
-if redis.call('EXISTS', unpack(KEYS, 3, last_barrier)) > 0 then
+if redis.call('EXISTS', unpack(KEYS, 2, last_barrier)) > 0 then
   local state, limit = load(hash), tonumber(ARGV[2])
   local admitted = state.holds + state.places < limit
   if rank ~= '' then
@@ -14,16 +15,17 @@ if redis.call('EXISTS', unpack(KEYS, 3, last_barrier)) > 0 then
     -- The reply to this very bid was lost.
     token = string.match(state.fields[hold], '^%d+ (%d+)')
   elseif not admitted
-    or (last_barrier > 3 and redis.call('EXISTS', unpack(KEYS, 4, last_barrier)) > 0)
+    or (last_barrier > 2 and redis.call('EXISTS', unpack(KEYS, 3, last_barrier)) > 0)
   then
     if state.lapsed then announce(state) end
-    return view(hash, 4, last_barrier)
+    return view(hash, 3, last_barrier)
   end
 end
 if not token then
+  if closed_for > 0 then return closed_for end
   -- The clock carries tokens over a restart, and the counter over a clock that steps back.
-  token = digits(math.max(micros, (redis.call('GET', KEYS[2]) or 0) + 1))
-  redis.call('SET', KEYS[2], token)
+  token = digits(math.max(micros, last_token() + 1))
+  redis.call('SET', token_key, token)
 end
 
 local deadline = digits(now + ARGV[3])

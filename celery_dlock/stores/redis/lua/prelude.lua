@@ -4,8 +4,6 @@
 -- Deadlines are milliseconds on this server's clock. They are no TTL, because the volatile-*
 -- policies evict what has one. KEYS[1] is a sorted set of these hashes, by when to sweep them.
 local index = KEYS[1]
--- The last argument tells whether the client will wait for replicas.
-local awaits_replicas = table.remove(ARGV) == '1'
 local clock = redis.call('TIME')
 local micros = clock[1] * 1000000 + clock[2]
 local now = math.floor(micros / 1000)
@@ -55,13 +53,9 @@ local function settle(hash)
   return state
 end
 
--- Clears away what dead processes left on a few keys.
-local function sweep(most)
-  local due = redis.call('ZRANGEBYSCORE', index, '-inf', now, 'LIMIT', 0, most)
-  for _, hash in ipairs(due) do
-    local state = settle(hash)
-    if state.soonest then redis.call('ZADD', index, state.soonest, hash) end
-  end
+-- The names of hashes to sweep. A script may touch only the keys that it was given.
+local function overdue(most)
+  return redis.call('ZRANGEBYSCORE', index, '-inf', now, 'LIMIT', 0, most)
 end
 
 -- Writes the claims from KEYS[key] on, whose lifetimes and values are paired from ARGV[arg] on.

@@ -1,7 +1,8 @@
 -- Ends a hold or gives up a place.
 -- KEYS: index, hash, claims to write...  ARGV: field, (lifetime, value)...
 local removed = redis.call('HDEL', KEYS[2], ARGV[1])
+if closed_for > 0 then bar_return(KEYS[2], ARGV[1]) end
 write_claims(3, 2)
 if removed == 1 then settle(KEYS[2]) end
 -- Now and then, for the sake of programs that end before their keeper sweeps.
-if micros % 7 == 0 then sweep(32) end
+if micros % 7 == 0 then return overdue(32) end

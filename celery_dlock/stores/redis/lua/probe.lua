@@ -1,0 +1,2 @@
+-- KEYS: index
+return closed_for

@@ -1,0 +1,29 @@
+"""A store that has lost its past grants nothing for a moment. A request waits for its end."""
+
+from collections.abc import Callable
+from time import monotonic, sleep
+from typing import NamedTuple
+
+from celery_dlock.errors import StoreUnavailable
+from celery_dlock.stores.base import Bid, Store, View
+
+ASK_EVERY = 0.25
+LONGEST_WAIT = 0.75
+"""A share of the lease. One pause takes half at most, but another can follow it."""
+
+
+class Closed(NamedTuple):
+    """The key looks free, but its holder has this long to put its hold back."""
+
+    seconds: float
+
+
+def wait_out(store: Store, ask: Callable[[Bid], int | View | Closed], bid: Bid) -> int | View:
+    """Asks again during the pause too, so that a hold that comes back refuses the bid at once."""
+    give_up = 0.0
+    while isinstance(answer := ask(bid), Closed):
+        give_up = give_up or monotonic() + store.lease * LONGEST_WAIT
+        if monotonic() > give_up:
+            raise StoreUnavailable(f"{store.address} has lost data, and is waiting for holders.")
+        sleep(min(answer.seconds, ASK_EVERY))
+    return answer
