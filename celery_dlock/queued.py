@@ -89,7 +89,11 @@ class Queued:
         terms = self.terms
         if terms.epoch is not None and terms.epoch != store.epoch(self.key):
             return False
-        return not terms.worker or ALIVE in store.read(worker_key(terms.worker), [ALIVE]).claims
+        if not terms.worker:
+            return True
+        # The first tells of a killed process at once, and the second of a dead machine.
+        key = worker_key(terms.worker)
+        return store.is_present(key) and ALIVE in store.read(key, [ALIVE]).claims
 
 
 def worker_key(worker: str) -> str:

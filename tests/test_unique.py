@@ -15,6 +15,7 @@ from kombu import Producer
 from kombu.exceptions import OperationalError
 
 from celery_dlock import context
+from celery_dlock.stores.base import Claim
 from harness.app import create_app
 from harness.clusters import Independent
 from harness.marks import on_both_stores, on_rabbitmq
@@ -222,11 +223,24 @@ def test_a_call_that_died_with_its_worker_stands_for_no_other(site, options):
     worker = site.worker()
     with site.held_elsewhere():
         waiter = site.work.apply_async(["k"], **options)
-        until(lambda: any(key.startswith("worker:") for key, _ in site.store.survey()))
         until(lambda: "worker" in str(list(site.store.survey(only="k"))))
         assert site.work.apply_async(["k"], **options).id == waiter.id
         worker.kill()
         until(lambda: site.work.apply_async(["k"], **options).id != waiter.id)
+
+
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
+def test_on_redis_a_killed_worker_is_missed_at_once_and_a_silent_one_soon(site, how):
+    site.options(on_contention="wait")
+    worker = site.worker("solo")
+    with site.held_elsewhere():
+        waiter = site.send()
+        until(lambda: "worker" in str(list(site.store.survey(only="k"))))
+        worker.kill(how)
+        if how == "SIGKILL":
+            (key,) = [key for key, _ in site.store.survey() if key.startswith("worker:")]
+            site.store.write(key, [Claim("alive", "for longer than this test", 600)])
+        until(lambda: site.send().id != waiter.id)
 
 
 def test_a_claim_that_a_restart_brought_back_stands_for_no_call(site, store_server):

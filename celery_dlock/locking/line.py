@@ -9,7 +9,7 @@ import bisect
 import heapq
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
@@ -86,7 +86,8 @@ class Line:
         self._changed = threading.Condition()
         self._dirty: dict[_Lane, None] = {}
         self._alarms: list[tuple[float, int, _Lane]] = []
-        self._failing_since: dict[_Lane, float] = {}
+        self._cut_off: dict[str, dict[_Lane, None]] = {}
+        """The lanes of each shard that is down, which a thread of their own tries again."""
         self._serial = count()
         self._started = self._closed = False
 
@@ -171,27 +172,47 @@ class Line:
 
     def _usher(self) -> None:
         while lane := self._next_lane():
-            started = monotonic()
-            try:
-                self._rank(lane)
-                self._update_places(lane)
-            except Exception as error:
-                with self._changed:
-                    self._touch(lane)
-                self._failing_since.setdefault(lane, started)
-                self._share_outage()
-                self._pause(error)
-            else:
-                self._failing_since.pop(lane, None)
-
-    def _share_outage(self) -> None:
-        """A thread must not block for ever. Its own bid will raise, if the outage goes on."""
-        if monotonic() - min(self._failing_since.values()) > self._store.lease:
+            shard, started = self._store.shard(lane.key), monotonic()
             with self._changed:
-                lanes = [lane for lane in self._lanes.values() if not lane.needs_slot]
-                waiters = [waiter for lane in lanes for waiter in (*lane.unranked, *lane.queue)]
-            for waiter in waiters:
-                waiter.on_turn()
+                known = [s for s, lanes in self._cut_off.items() if s == shard or lane in lanes]
+                if known:
+                    self._cut_off[known[0]][lane] = None
+                    continue
+            if error := self._serve(lane):
+                with self._changed:
+                    self._cut_off[shard] = {lane: None}
+                args = (shard, error, started)
+                threading.Thread(None, self._wait_out, "dlock-outage", args, daemon=True).start()
+
+    def _serve(self, lane: _Lane) -> Exception | None:
+        try:
+            self._rank(lane)
+            self._update_places(lane)
+        except Exception as error:
+            return error
+        return None
+
+    def _wait_out(self, shard: str, error: Exception | None, since: float) -> None:
+        """Apart from the usher, so that the lines on the other shards keep moving."""
+        lanes = self._cut_off[shard]
+        while error and not self._closed:
+            self._pause(error)
+            with self._changed:
+                lane = next(iter(lanes))
+                lanes[lane] = lanes.pop(lane)
+            if (error := self._serve(lane)) and monotonic() - since > self._store.lease:
+                self._share_outage(lanes)
+        with self._changed:
+            for lane in self._cut_off.pop(shard):
+                self._touch(lane)
+
+    def _share_outage(self, lanes: Iterable[_Lane]) -> None:
+        """A thread must not block for ever. Its own bid will raise, if the outage goes on."""
+        with self._changed:
+            blocking = [lane for lane in lanes if not lane.needs_slot]
+            waiters = [waiter for lane in blocking for waiter in (*lane.unranked, *lane.queue)]
+        for waiter in waiters:
+            waiter.on_turn()
 
     def _pause(self, error: Exception) -> None:
         if not isinstance(error, StoreUnavailable):
@@ -222,7 +243,7 @@ class Line:
     def _rank(self, lane: _Lane) -> None:
         with self._changed:
             newcomers = list(lane.unranked)
-        ticket = self._store.ticket() if newcomers else 0
+        ticket = self._store.ticket(lane.key) if newcomers else 0
         with self._changed:
             for waiter in newcomers:
                 if waiter in lane.unranked:

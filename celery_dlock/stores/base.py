@@ -105,8 +105,8 @@ class Store(ABC):
         """Write the claims, then end the hold if it exists."""
 
     @abstractmethod
-    def ticket(self) -> int:
-        """A number that is higher than those given out before, for making ranks."""
+    def ticket(self, key: str = "") -> int:
+        """A number that is higher than those given out before for this key, for making ranks."""
 
     @abstractmethod
     def stand(self, place: Place) -> float:
@@ -155,6 +155,17 @@ class Store(ABC):
     def epoch(self, key: str) -> str:
         """Changes when a write to this key may have been lost. As of the store's last answer."""
         return ""
+
+    def shard(self, key: str) -> str:
+        """Names the part of the store that has this key and can fail alone. Asks no server."""
+        return ""
+
+    def show_presence(self, name: str) -> None:  # noqa: B027
+        """Keep a connection under this name, and none under any other. To be repeated often."""
+
+    def is_present(self, name: str) -> bool:
+        """False if that connection is known to be gone, as it is once its process is killed."""
+        return True
 
     def needs_renewal(self, holds: Sequence[tuple[str, str]]) -> bool:
         """Whether to renew ahead of time, as when the store has lost its data. Asked often."""

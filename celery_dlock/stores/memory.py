@@ -132,7 +132,7 @@ class MemoryStore(Store):
             state.write(claims)
             state.holds.pop(owner, None)
 
-    def ticket(self) -> int:
+    def ticket(self, key: str = "") -> int:
         with self._open(""):
             return self._next_ticket()
 

@@ -125,7 +125,7 @@ class RelayedStore(Store):
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
         self._call("release", key, owner, claims)
 
-    def ticket(self) -> int:
+    def ticket(self, key: str = "") -> int:
         return int(self._call("ticket"))
 
     def stand(self, place: Place) -> float:

@@ -19,7 +19,7 @@ from celery_dlock.stores.base import Claim, Store
 ALIVE_FOR = 2.0
 HEARTBEAT_EVERY = 0.25
 # Most calls have started by then, and cost nothing here.
-SIGN_AFTER = 0.05
+SIGN_AFTER = 0.01
 
 
 class Custody:
@@ -65,6 +65,7 @@ class Custody:
             self._signed = list(filter(_is_waiting, self._signed))
             if self._signed or is_needed:
                 alive = Claim(ALIVE, self._worker, min(ALIVE_FOR, self._store.lease))
+                self._store.show_presence(worker_key(self._worker))
                 self._store.write(worker_key(self._worker), [alive])
                 self._next_heartbeat = monotonic() + HEARTBEAT_EVERY
 

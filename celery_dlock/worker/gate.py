@@ -76,7 +76,7 @@ class Gate:
         """The broker takes back what we have not acknowledged, so forget it."""
         with self._loop.lock:
             self._connected_at = None
-            self._outage.end()
+            self._outage.clear()
             parked = sorted(self._parking, key=lambda call: call.arrived)
             self._orphans.add(self._parking.close())
             self._parking = self._new_parking(Prefetch(self._consumer, 0))
@@ -108,7 +108,7 @@ class Gate:
         self._to_pool(request)
 
     def _must_wait(self, call: Call) -> bool:
-        if self._outage.calls:
+        if self._outage.affects(call):
             self._outage.put_off([call])
             return True
         if not call.joins_line_first() or not self._parking.queue_up(call):
@@ -257,7 +257,7 @@ class Gate:
     def _review_parked(self, call: Call, now: float) -> None:
         if call.request.revoked():
             self._forget(call)
-        elif call.time_left <= 0 and now >= call.next_look and not self._outage.calls:
+        elif call.time_left <= 0 and now >= call.next_look and not self._outage.affects(call):
             # Not in an outage: only the store can tell that the call is no copy, nor a successor.
             self._time_out(call)
         elif call.not_before and now >= call.not_before:
@@ -266,7 +266,7 @@ class Gate:
         elif now - call.arrived > self._settings.requeue_after and self._leaving < MAX_LEAVING:
             self._send_round(call)
 
-    def _readmit(self) -> None:
-        for call in self._outage.end():
+    def _readmit(self, shard: str) -> None:
+        for call in self._outage.end(shard):
             if call in self._parking and not call.is_leaving and not self._must_wait(call):
                 self._launch(call)

@@ -13,7 +13,7 @@ from celery_dlock.stores.redis.layout import Layout, Space
 from celery_dlock.stores.redis.limit import ConnectionLimit
 from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.server import Server
-from celery_dlock.stores.redis.topology import topology_of
+from celery_dlock.stores.redis.topology import Cluster, topology_of
 
 FAILOVER_PAUSE = 0.05
 TRIES_IN_SILENCE = 4
@@ -121,6 +121,9 @@ class Client:
     def server(self, space: Space) -> Server:
         server: Server = self.on(space, lambda server: server)
         return server
+
+    def shard(self, space: Space) -> str:
+        return self._topology.shard(space.index) if isinstance(self._topology, Cluster) else ""
 
     def one_space_a_server(self) -> list[Space]:
         if self._topology.fails_over:

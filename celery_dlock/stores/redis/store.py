@@ -1,5 +1,6 @@
 """Holds, lines and claims on Redis, each change as one of the scripts in `lua/`."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -10,6 +11,7 @@ from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_view
 from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.pause import Closed, wait_out
+from celery_dlock.stores.redis.presence import Presence
 from celery_dlock.stores.redis.renewals import Renewals
 from celery_dlock.stores.redis.scripts import Scripts
 from celery_dlock.stores.redis.server import Server
@@ -36,10 +38,20 @@ class RedisStore(Store):
         self._keeper_patience = lease / (2 if len(client.layout.spaces) == 1 else 8)
         self._renewals = Renewals(client, self._scripts, lease, self._keeper_patience)
         self._sweep_order = cycle(client.layout.spaces)
+        self._presence = Presence(client)
         self._subscriptions: dict[str, Subscription] = {}
 
     def epoch(self, key: str) -> str:
         return self._scripts.pasts[self._space(key)].epoch
+
+    def shard(self, key: str) -> str:
+        return self._client.shard(self._space(key))
+
+    def show_presence(self, name: str) -> None:
+        self._presence.show(name)
+
+    def is_present(self, name: str) -> bool:
+        return self._presence.of(name)
 
     def acquire(self, bid: Bid) -> int | View:
         return wait_out(self, self.try_acquire, bid)
@@ -93,8 +105,8 @@ class RedisStore(Store):
         self._renewals.note_grant(owner, str(token), label, limit=1)
         self._renewals.renew([(key, owner)])
 
-    def ticket(self) -> int:
-        seconds, microseconds = self._client.on(self._space(""), Server.command, "TIME")
+    def ticket(self, key: str = "") -> int:
+        seconds, microseconds = self._client.on(self._space(key), Server.command, "TIME")
         return int(seconds) * 1_000_000 + int(microseconds)
 
     def stand(self, place: Place) -> float:
@@ -110,7 +122,9 @@ class RedisStore(Store):
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         if inbox not in self._subscriptions:
             channels = self._client.layout.channel(inbox), self._client.layout.everyone
-            connection = self._client.on(self._space(""), Server.subscribe, *channels)
+            # A cluster passes each message to all its shards, so any that is up will do.
+            space, patience = random.choice(self._client.layout.spaces), self._keeper_patience
+            connection = self._client.on(space, Server.subscribe, *channels, patience=patience)
             self._subscriptions[inbox] = Subscription(connection)
             return None
         if (ranks := self._subscriptions[inbox].receive(timeout)) is None:

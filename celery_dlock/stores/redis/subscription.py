@@ -26,5 +26,8 @@ class Subscription:
                 return []
         except redis.RedisError:
             pass
-        self._connection.disconnect()
+        self.close()
         return None
+
+    def close(self) -> None:
+        self._connection.disconnect()

@@ -180,15 +180,23 @@ class Cluster(_Discovered):
         super().__init__(nodes[0], nodes, timeout)
         self.buckets = tuple(_evenly_spread_tags(self.BUCKETS))
         self._slots: list[tuple[int, int, Server]] = []
+        self._is_stale = True
 
     def server(self, name: str) -> Server:
-        slot = key_slot(name.encode())
-        for first, last, server in self._slots or self._discover():
-            if first <= slot <= last:
-                return server
-        raise redis.ConnectionError(f"no shard serves slot {slot}")
+        if self._is_stale:
+            self._discover()
+        if not (server := self._last_known(name)):
+            raise redis.ConnectionError(f"no shard serves slot {key_slot(name.encode())}")
+        return server
 
-    def _discover(self) -> list[tuple[int, int, Server]]:
+    def shard(self, name: str) -> str:
+        return describe(server.arguments) if (server := self._last_known(name)) else ""
+
+    def _last_known(self, name: str) -> Server | None:
+        slot = key_slot(name.encode())
+        return next((server for first, last, server in self._slots if first <= slot <= last), None)
+
+    def _discover(self) -> None:
         slots = []
         for first, last, *nodes in self._ask("CLUSTER", "SLOTS"):
             places = [(node[0] or self._guides[0].arguments["host"], node[1]) for node in nodes]
@@ -197,11 +205,10 @@ class Cluster(_Discovered):
             known = {(guide.arguments["host"], guide.arguments["port"]) for guide in self._guides}
             for host, port in set(places) - known:
                 self._guides.append(self._guide(self._arguments | {"host": host, "port": port}))
-        self._slots = slots
-        return slots
+        self._slots, self._is_stale = slots, False
 
     def forget(self) -> None:
-        self._slots = []
+        self._is_stale = True
         super().forget()
 
 

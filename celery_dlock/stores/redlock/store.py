@@ -160,7 +160,7 @@ class RedlockStore(Store):
             self.write(key, claims)
         self._ask(lambda store: store.release(key, owner))
 
-    def ticket(self) -> int:
+    def ticket(self, key: str = "") -> int:
         return max(self._ask(RedisStore.ticket).values())
 
     def stand(self, place: Place) -> float:

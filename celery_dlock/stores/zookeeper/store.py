@@ -79,7 +79,7 @@ class ZooKeeperStore(Store):
             self._remove(path)
             raise
 
-    def ticket(self) -> int:
+    def ticket(self, key: str = "") -> int:
         return self._shard(0).session.run(self._tree.touch)
 
     def stand(self, place: Place) -> float:
