@@ -14,13 +14,16 @@ from celery.signals import after_task_publish
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
+from celery_dlock import attempt as attempts
 from celery_dlock import context
+from celery_dlock.delivery import Delivery
 from celery_dlock.stores.base import Claim
 from harness.app import create_app
 from harness.clusters import Independent
 from harness.marks import on_both_stores, on_rabbitmq
 from harness.processes import until
 from harness.proxy import Proxy
+from harness.store_suite import take
 from harness.tenant_receiver import sending_for
 
 
@@ -180,6 +183,34 @@ def test_a_plain_send_runs_though_an_equal_one_has_expired_in_the_queue(site):
     site.worker()
     assert plain.get(30)
     assert [note.id for note in site.seen("start")] == [plain.id] != [expiring.id]
+
+
+@on_both_stores
+def test_a_start_leaves_the_claim_of_a_later_equal_call(site):
+    soon, late = (site.work.apply_async(["k"], countdown=delay) for delay in (0.5, 600))
+    site.worker()
+    assert soon.get(30)
+    assert site.work.apply_async(["k"], countdown=600).id == late.id
+
+
+def test_a_call_is_not_skipped_if_a_send_was_dropped_for_it_after_the_holders_end(
+    site, monkeypatch
+):
+    original, (owner, _) = site.send(), take(site.store)
+    with site.app.connection_for_read() as connection:
+        headers = connection.default_channel.basic_get(site.conf["task_default_queue"]).headers
+    withdraw = attempts.queued.withdraw
+
+    def withdraw_late(*args):
+        site.store.release("k", owner)
+        assert site.send().id == original.id
+        return withdraw(*args)
+
+    monkeypatch.setattr(attempts.queued, "withdraw", withdraw_late)
+    attempt = attempts.Attempt(site.work, Delivery.of_message(original.id, headers))
+    attempt.prepare(["k"], {})
+    assert attempt.bid() is None
+    attempt.end()
 
 
 def test_a_call_for_later_is_no_duplicate_of_a_running_one(site):

@@ -155,7 +155,9 @@ class Keeper:
                     due = started + lease * LOOK_EVERY
                     if self.renew():
                         due = started + self.store.lease * RENEW_EVERY
-                self._releases.repeat(until=due)
+                # A release may be owed to a dead shard, while the holds are on the others.
+                with suppress(StoreUnavailable):
+                    self._releases.repeat(until=due)
             except StoreUnavailable as error:
                 if self._holds:
                     self.report_outage(error)

@@ -1,7 +1,7 @@
 """Which server has a key: the only one, the one that Sentinel names, or a cluster's shard."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import count
 from time import monotonic
@@ -20,6 +20,8 @@ DISCOVERY_TIMEOUT = 1.0
 # Sentinel pings each replica once a second.
 REPLICA_SILENCE_MS = 2500
 _IP_ADDRESS = re.compile(r"[\d.]+|.*:.*")
+_nodes_seen: dict[str, set[tuple[str, int]]] = {}
+"""For each cluster. A forked child inherits them, and so does not depend on those in the URL."""
 
 
 class Lone:
@@ -181,6 +183,7 @@ class Cluster(_Discovered):
         self.buckets = tuple(_evenly_spread_tags(self.BUCKETS))
         self._slots: list[tuple[int, int, Server]] = []
         self._is_stale = True
+        self._add_guides(_nodes_seen.get(self.address, ()))
 
     def server(self, name: str) -> Server:
         if self._is_stale:
@@ -197,15 +200,19 @@ class Cluster(_Discovered):
         return next((server for first, last, server in self._slots if first <= slot <= last), None)
 
     def _discover(self) -> None:
-        slots = []
+        slots, seen = [], set()
         for first, last, *nodes in self._ask("CLUSTER", "SLOTS"):
             places = [(node[0] or self._guides[0].arguments["host"], node[1]) for node in nodes]
             slots.append((first, last, self._server_at(*places[0])))
-            # The nodes in the URL may all be gone one day.
-            known = {(guide.arguments["host"], guide.arguments["port"]) for guide in self._guides}
-            for host, port in set(places) - known:
-                self._guides.append(self._guide(self._arguments | {"host": host, "port": port}))
-        self._slots, self._is_stale = slots, False
+            seen.update(places)
+        self._add_guides(seen)
+        self._slots, self._is_stale, _nodes_seen[self.address] = slots, False, seen
+
+    def _add_guides(self, nodes: Iterable[tuple[str, int]]) -> None:
+        """The nodes in the URL may all be gone one day."""
+        known = {(guide.arguments["host"], guide.arguments["port"]) for guide in self._guides}
+        for host, port in set(nodes) - known:
+            self._guides.append(self._guide(self._arguments | {"host": host, "port": port}))
 
     def forget(self) -> None:
         self._is_stale = True
