@@ -6,8 +6,9 @@ from contextlib import closing
 from time import monotonic
 
 import pytest
+from test_rolling_deploy import released  # noqa: F401
 
-from celery_dlock import Lock
+from celery_dlock import Lock, TaskSkipped
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.keeper import Keeper
 from celery_dlock.stores.base import Bid, Place
@@ -91,6 +92,17 @@ def test_the_main_process_puts_back_the_hold_of_a_child_that_keeps_the_gil(site,
     site.open("go")
     assert holder.get(30) == token
     assert Lock("k", app=site.app).acquire(timeout=10)
+
+
+def test_a_hold_that_was_put_back_excludes_the_first_release(site, store_server, released):  # noqa: F811
+    site.configure(dlock_lease=30)
+    site.worker(env=released)
+    with site.held_elsewhere() as lock:
+        flush(store_server)
+        until(lambda: site.status().holders)
+        with pytest.raises(TaskSkipped):
+            site.send().get(30)
+    assert site.send().get(30) > lock.token
 
 
 def test_calls_on_free_keys_wait_for_the_end_of_the_pause_and_run(site, store_server):
@@ -307,7 +319,7 @@ def test_a_hold_outlasts_a_failover_to_a_replica_that_missed_it(folder, clients)
         connect(8).read("k")
         until(lambda: replica.client.dbsize())
         replica.client.config_set("masterauth", "wrong")
-        old.client.client_kill_filter(_type="replica")
+        old.client.client_kill_filter(_type="slave")
 
         def fail_over():
             assert not replica.client.keys("*:lock:*")

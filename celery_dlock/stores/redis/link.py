@@ -62,7 +62,7 @@ class Link:
     def evaluate(self, name: str, keys: Sequence[str], args: Sequence[Argument]) -> Any:
         digest, source = _SCRIPTS[name]
         try:
-            reply = self.exchange("EVALSHA", digest, len(keys), *keys, *args)
+            (reply,) = self.pipeline(("EVALSHA", digest, len(keys), *keys, *args))
         except NoScriptError:
             reply = self.exchange("EVAL", source, len(keys), *keys, *args)
         self._proven.add(name)

@@ -29,10 +29,7 @@ class Replicas:
         self._vet = vet
         self._last_seen: dict[tuple[Address, int], float] = {}
         self._has_wait = True
-
-    @property
-    def are_awaited(self) -> bool:
-        return self._has_wait and bool(self._last_seen)
+        self.are_awaited = False
 
     def count(self, info: str) -> None:
         """`info` is the primary's `INFO replication`."""
@@ -46,6 +43,7 @@ class Replicas:
         since = now - min(self._patience / 2, 3)
         recent = {replica: seen for replica, seen in self._last_seen.items() if seen > since}
         self._last_seen = recent | dict.fromkeys(present, now)
+        self.are_awaited = self._has_wait and bool(self._last_seen)
 
     def await_writes(self, link: Link) -> None:
         """Return once each replica has what was written on this connection."""
@@ -57,7 +55,7 @@ class Replicas:
             except redis.ResponseError as error:
                 if not _NO_SUCH_COMMAND.search(str(error)):
                     raise
-                self._has_wait = False
+                self._has_wait = self.are_awaited = False
                 return
             if acknowledged >= len(awaited) and _online(info) <= awaited.keys():
                 return

@@ -112,5 +112,5 @@ class Server:
 def _with_context(args: Sequence[Argument], epoch: str, awaited: bool) -> Sequence[Argument]:
     """Ends a script's arguments with the one that `lua/epoch.lua` takes."""
     if args and isinstance(past := args[-1], Past):
-        return (*args[:-1], f"{awaited:d} {past.describe(epoch)}")
+        return (*args[:-1], ("1 " if awaited else "0 ") + past.describe(epoch))
     return (*args, "")
