@@ -13,6 +13,7 @@ from celery_dlock.stores import open_store
 from celery_dlock.stores.base import ABSENT, Bid, Claim, Place, Removal
 from harness.partitions import ProxiedEnsemble, url_of
 from harness.processes import until
+from harness.proxy import Proxy
 from harness.store_suite import take
 
 pytestmark = pytest.mark.xdist_group("proxied ensemble")
@@ -93,17 +94,24 @@ def test_a_deposed_leaders_old_view_drops_no_call(ensemble, connect):
         assert list(pool.map(lambda question: answer_of(*question), questions)) == [None] * 3
 
 
-def test_a_grant_to_an_idle_client_lasts_its_lease_though_the_follower_freezes(ensemble, connect):
+@pytest.mark.parametrize("was", ["idle", "stalled"])
+def test_a_grant_lasts_its_lease_though_the_follower_freezes(ensemble, connect, was):
     follower = ensemble.followers[0]
-    holder, rival = connect([follower]), connect([ensemble.leader])
-    holder.ticket()
-    # Nearly until kazoo's next ping.
-    time.sleep(LEASE / 3 - 0.5)
-    asked = time.monotonic()
-    take(holder)
-    follower.kill("SIGSTOP")
-    take_when_free(rival)
-    assert time.monotonic() > asked + holder.lease
+    with Proxy(follower.port) as link:
+        holder, rival = connect([link]), connect([ensemble.leader])
+        for _ in range(2):
+            holder.ticket()
+        if was == "stalled":
+            link.stall()
+        # For an idle client, that is nearly until kazoo's next ping.
+        time.sleep(LEASE / 2 if was == "stalled" else LEASE / 3 - 0.5)
+        link.heal()
+        asked = time.monotonic()
+        take(holder)
+        follower.kill("SIGSTOP")
+        take_when_free(rival)
+        assert time.monotonic() > asked + holder.lease
+        follower.kill("SIGCONT")
 
 
 def test_a_worker_that_was_paused_kills_in_time_though_the_follower_freezes(
