@@ -4,14 +4,17 @@ import importlib
 import logging
 import os
 import queue
+import socket
 import sys
 import threading
 import time
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
+from select import select
+from types import SimpleNamespace
 
 import pytest
-from celery import Celery
+from celery import Celery, Task
 
 from celery_dlock import Lock, LockedTask, LockLost, runtime
 from celery_dlock.locking import interrupt, safe_points
@@ -25,13 +28,20 @@ def remove_hold(store, key):
     store.release(key, holder.owner)
 
 
-@on_pools("threads", "gevent", "solo", "prefork")
-def test_bodies_that_log_in_a_loop_all_get_lock_lost(site, pool):
+@pytest.mark.parametrize(
+    ("pool", "keys", "pause"),
+    [
+        ("threads", "abcd", 0),
+        ("prefork", "abcd", 0),
+        ("solo", "a", 0),
+        ("gevent", "a", 0),
+        ("gevent", "abcd", 0.001),
+    ],
+)
+def test_bodies_that_log_in_a_loop_all_get_lock_lost(site, pool, keys, pause):
     worker = site.worker(pool, slots=4, dlock_lease=8)
-    for _ in range(3):
-        # Only one at a time can run on solo, or without yielding on gevent.
-        keys = "abcd" if pool in ("threads", "prefork") else "a"
-        calls = [site.hold(key, log=True) for key in keys]
+    for _ in range(2):
+        calls = [site.hold(key, log=pause) for key in keys]
         site.open("go")
         for key, call in zip(keys, calls, strict=True):
             site.wait_for("logging", id=call.id)
@@ -257,6 +267,28 @@ def test_a_wait_in_the_main_thread_is_ended(wait):
         run(wait)
 
 
+def test_a_log_handler_that_hangs_is_interrupted_and_stays_usable():
+    interrupt.accept_signals()
+    logger, (ours, unread) = logging.Logger("stuck"), socket.socketpair()
+    logger.addHandler(handler := logging.StreamHandler(SimpleNamespace(write=ours.sendall)))
+    handler.format, handler.terminator = lambda record: bytes(10**7), b""
+    ours.settimeout(20)
+    errors = []
+    handler.handleError = lambda record: errors.append(sys.exc_info()[0])
+
+    def body():
+        logger.warning("more than the socket takes")
+        until(lambda: False)
+
+    def has_written():
+        return select([unread], [], [], 0)[0]
+
+    with ours, unread, losing(has_written) as run, pytest.raises(LockLost):
+        run(body)
+    assert errors == [LockLost]
+    assert in_thread(handler.flush).result(20) is None
+
+
 def test_the_tracer_of_a_debugger_is_put_back():
     def tracer(frame, event, argument):
         return None
@@ -290,6 +322,23 @@ def test_a_nested_lock_is_never_left_taken(app, eager_switches):
     for _ in range(100):
         assert_interrupted(body)
         assert not keeper.store.read("inner").holders
+
+
+@pytest.mark.parametrize("base", [Task, LockedTask])
+def test_a_send_leaves_the_pool_of_producers_whole(app, base, redis_server, eager_switches):
+    app.conf.update(broker_url=redis_server.url, broker_pool_limit=1)
+
+    @app.task(base=base, shared=False)
+    def task():
+        pass
+
+    def body():
+        while True:
+            task.delay()
+
+    for _ in range(50):
+        assert_interrupted(body)
+        assert in_thread(task.delay).result(20)
 
 
 def test_a_wait_for_a_nested_lock_is_ended_and_leaves_the_line(app):

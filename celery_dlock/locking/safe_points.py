@@ -13,6 +13,8 @@ from celery_dlock.locking.hold import Hold
 LIBRARY_GRACE = 0.1
 CLEANUP_GRACE = 0.2
 CLEANUP_GRACE_AFTER_LOCK_LOST = 10.0
+LOG_HANDLER_GRACE = 1.0
+
 LOOP_ENDS_PASSED = 3
 
 # Never interrupted, nor is what they call. They would swallow the error or be left half done.
@@ -49,8 +51,8 @@ def outside_atomic_code(stack: list[FrameType]) -> list[FrameType]:
     """The outer part of a stack, from the frame to which all atomic code will have returned."""
     start, is_open = 0, False
     for depth, frame in enumerate(stack, 1):
-        module = _module(frame)
-        package, function = module.partition(".")[0], (module, frame.f_code.co_name)
+        module, package = _module(frame), _package(frame)
+        function = (module, frame.f_code.co_name)
         is_open = is_open or function in _OUR_OPENINGS
         if (
             not _ATOMIC_PACKAGES.isdisjoint((module, package))
@@ -72,13 +74,12 @@ class SafePoints:
     def while_running(self, stack: list[FrameType]) -> bool:
         """Whether to raise before the innermost frame's next instruction."""
         frame = stack[0]
-        package = _module(frame).partition(".")[0]
-        if package in _PRIMITIVES or package == "celery_dlock":
+        if _package(frame) in _PRIMITIVES or _package(frame) == "celery_dlock":
             return False
         # The app's own line is a better place, where a connection pool is not half updated.
         in_library = frame.f_code.co_filename.startswith(_library_folders())
         is_spared = in_library and self._spares(frame, "library", LIBRARY_GRACE)
-        if not self.while_blocked(stack) or is_spared:
+        if not self._allows(stack) or is_spared:
             return False
         if frame.f_lasti in layout_of(frame.f_code).line_starts:
             return True
@@ -88,6 +89,13 @@ class SafePoints:
 
     def while_blocked(self, stack: list[FrameType]) -> bool:
         """Whether the call in which the innermost frame waits may raise."""
+        # logging is ready for an error from a handler that hangs, though it swallows it.
+        emits = [frame for frame in stack if frame.f_code.co_name == "emit"]
+        if emits and not self._spares(emits[-1], "emit", LOG_HANDLER_GRACE):
+            stack = [frame for frame in stack if _package(frame) != "logging"]
+        return self._allows(stack)
+
+    def _allows(self, stack: list[FrameType]) -> bool:
         if not stack or len(outside_atomic_code(stack)) < len(stack):
             return False
         # As a list, so that the time of every frame starts now.
@@ -119,6 +127,10 @@ def is_candidate(frame: FrameType) -> bool:
 
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]
 
 
 @cache

@@ -86,10 +86,14 @@ class Script:
             time.sleep(0.4)
             self.observer.note("cleaned up")
 
-    def log(self, _):
+    def log(self, pause):
+        """With a pause, the handler yields to other greenlets, as one that uses a socket does."""
         logger = logging.getLogger("chatter")
         logger.propagate = False
-        logger.handlers = logger.handlers or [logging.FileHandler(os.devnull)]
+        if not logger.handlers:
+            logger.addHandler(handler := logging.FileHandler(os.devnull))
+            if pause:
+                handler.flush = lambda: time.sleep(pause)
         self.observer.note("logging", id=self.task.request.id)
         while True:
             logging.getLogger("chatter").warning("Still here.")
