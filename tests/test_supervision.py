@@ -1,8 +1,11 @@
 """Supervision needs no file, fails safely, and ends what a dead child's body started."""
 
+import ctypes
 import os
 import signal
-from contextlib import suppress
+import socket
+import tempfile
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -10,6 +13,10 @@ from celery.exceptions import TimeLimitExceeded
 from test_faults import LONG_LEASE, is_dead, remove_hold
 
 from celery_dlock import Lock, LockLost
+from celery_dlock.locking.hold import Hold
+from celery_dlock.locking.ids import new_id
+from celery_dlock.pool.ledger import LedgerReader, LedgerWriter
+from celery_dlock.stores import descriptors
 from harness.marks import on_both_stores, on_zookeeper
 from harness.processes import until
 
@@ -54,7 +61,7 @@ def test_holds_lapse_when_the_supervisor_fails(site):
 
 @pytest.mark.parametrize(
     ("function", "is_first_call"),
-    [("memfd_create", True), ("pwrite", True), ("write", False)],
+    [("getsid", True), ("pwrite", True), ("write", False)],
     ids=["its ledger", "its hold", "its start"],
 )
 def test_a_call_is_put_off_while_its_child_cannot_report(site, function, is_first_call):
@@ -78,6 +85,27 @@ def test_the_main_process_does_not_renew_a_hold_that_its_child_has_lost(site, pr
     site.wait_for("sending")
     proxy.heal()
     assert Lock("k", app=site.app).acquire(timeout=20)
+
+
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_a_ledger_grows_and_carries_vouchers(has_memfd, monkeypatch):
+    if not has_memfd:
+        monkeypatch.setattr(ctypes, "CDLL", lambda name: None)
+        monkeypatch.setattr(tempfile, "tempdir", "/deleted")
+    entrance, arrivals = socket.socketpair()
+    writer = LedgerWriter(entrance)
+    holds = [Hold(f"{number:0200}", new_id(), "", "", writer) for number in range(100)]
+    with entrance, arrivals:
+        for hold in holds:
+            writer.announce(hold)
+        with closing(LedgerReader(descriptors.receive(arrivals))) as reader:
+            assert sorted(entry.key for entry in reader.entries()) == [hold.key for hold in holds]
+            for entry in reader.entries():
+                reader.vouch(entry, int(entry.key) + 1)
+    assert [writer.vouches_until(hold) for hold in holds] == list(range(1, 101))
+    writer.forget(holds[0])
+    writer.announce(successor := Hold("k", new_id(), "", "", writer))
+    assert writer.vouches_until(successor) == 0
 
 
 class TestProcessesOfABody:

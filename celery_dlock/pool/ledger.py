@@ -4,6 +4,7 @@ The child writes through a memory map, so a hold costs it no write. It also keep
 locked, and the kernel's release of that lock is the proof of its death.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -28,6 +29,7 @@ _RECORD = struct.Struct(_STATE.format + "Q32s256p")  # the state, mark, owner, k
 _VOUCHER = struct.Struct("=d32s")  # deadline, owner
 _VOUCHER_OFFSET = _SLOT_SIZE - _VOUCHER.size
 _FREE = bytes(_STATE.size)
+_MFD_CLOEXEC = 1
 
 _Slot = tuple[mmap.mmap, int]
 
@@ -143,7 +145,11 @@ def _entry(data: bytes | mmap.mmap, offset: int) -> Entry:
 
 
 def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("dlock-ledger")
-    with tempfile.TemporaryFile() as file:
+    """In memory where the system allows it. Otherwise on disk, and deleted at once."""
+    # From libc, because conda's builds of Python lack `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create and (descriptor := int(create(b"dlock-ledger", _MFD_CLOEXEC))) >= 0:
+        return descriptor
+    folder = tempfile.gettempdir()
+    with tempfile.TemporaryFile(dir=folder if os.path.isdir(folder) else "/tmp") as file:
         return os.dup(file.fileno())
