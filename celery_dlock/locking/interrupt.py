@@ -60,7 +60,10 @@ class _Body:
             self._greenlet, self._hub = gevent.getcurrent(), gevent.get_hub()
 
     def interrupt(self) -> None:
-        """Is called from another thread, again and again until the body ends."""
+        """Is called again and again until the body ends."""
+        if self._stack(sys._getframe()):
+            # The body itself is the caller, through `FakeLocks.lose`.
+            raise self._hold.error()
         with self._mutex:
             suspended = self._greenlet.gr_frame if self._greenlet else None
             if not (stack := self._stack(suspended or sys._current_frames().get(self._thread))):
