@@ -23,7 +23,8 @@ LEASE = 6
 
 def deadline_of(server, key="k"):
     (name,) = server.client.keys(f"*:lock:{key}")
-    return int(server.client.hvals(name)[0].split()[0])
+    (hold,) = (value for field, value in server.client.hgetall(name).items() if field[0] == "h")
+    return int(hold.split()[0])
 
 
 def wait_for_renewals(server, count=1):
@@ -114,6 +115,21 @@ def test_at_maxclients_busy_threads_share_the_connection_with_a_holder(site, fol
                 done.set()
             for other in others:
                 other.result()
+
+
+def test_at_maxclients_a_waiter_does_not_take_the_holders_connection(site, redis_server):
+    site.configure(dlock_lease=LEASE)
+
+    def wait_for_key():
+        with Lock("k", app=site.app):
+            pass
+
+    with ThreadPoolExecutor(1) as thread:
+        with Lock("k", app=site.app):
+            redis_server.client.config_set("maxclients", 1)
+            waiter = thread.submit(wait_for_key)
+            wait_for_renewals(redis_server, 3)
+        waiter.result(30)
 
 
 def test_at_maxclients_a_process_without_a_connection_is_told_so(redis_server):

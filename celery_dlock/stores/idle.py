@@ -41,7 +41,8 @@ class Idle(Generic[T]):
 
     def keep(self, connection: T) -> None:
         idle = self._idle[self._domain()]
-        if _is_open(connection):
+        # A link to Redis is kept also when it has failed, and connects again at its next use.
+        if getattr(connection, "is_open", True):
             idle.append((monotonic(), connection))
         else:
             idle.insert(0, (monotonic(), connection))
@@ -73,9 +74,3 @@ class Idle(Generic[T]):
             while True:
                 taken.append(idle.pop()[1])
         return taken
-
-
-def _is_open(connection: object) -> bool:
-    """A link to Redis is kept also when it has failed, and connects again at its next use."""
-    inner = getattr(connection, "connection", None)
-    return inner is None or inner._sock is not None

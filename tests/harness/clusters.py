@@ -9,6 +9,8 @@ from harness.servers import Redis, ZooKeeper
 
 QUICK_SYNC = ("--repl-diskless-sync-delay", 0, "--repl-diskless-load", "swapdb")
 SLOTS = 16384
+# Redis 6 cannot be given another.
+CLUSTER_BUS_OFFSET = 10_000
 
 
 class Group:
@@ -161,13 +163,13 @@ class Cluster(Group):
     """Three shards, each with `replicas` replicas."""
 
     def __init__(self, folder, replicas=0, node_timeout=1.5):
-        self._buses = [free_port() for _ in range(3 * (1 + replicas))]
+        ports = [free_port((0, CLUSTER_BUS_OFFSET)) for _ in range(3 * (1 + replicas))]
         options = ["--cluster-enabled", "yes", "--cluster-node-timeout", int(node_timeout * 1000)]
         options += ["--cluster-require-full-coverage", "no", "--repl-ping-replica-period", 1]
         options += ["--cluster-replica-validity-factor", 0, *QUICK_SYNC]
         nodes = [
-            Redis(folder, *options, "--cluster-port", bus, "--cluster-config-file", f"{bus}.conf")
-            for bus in self._buses
+            Redis(folder, *options, "--cluster-config-file", f"{port}.conf", port=port)
+            for port in ports
         ]
         self._replicas = replicas
         super().__init__(nodes, f"redis+cluster://127.0.0.1:{nodes[0].port}")
@@ -176,10 +178,10 @@ class Cluster(Group):
         for number, node in enumerate(self.members):
             tell(node, "SET-CONFIG-EPOCH", number + 1)
             if number < 3:
-                tell(node, "ADDSLOTSRANGE", SLOTS * number // 3, SLOTS * (number + 1) // 3 - 1)
+                tell(node, "ADDSLOTS", *range(SLOTS * number // 3, SLOTS * (number + 1) // 3))
         for number, node in enumerate(self.members):
-            for other, bus in zip(self.members[:number], self._buses, strict=False):
-                tell(node, "MEET", "127.0.0.1", other.port, bus)
+            for other in self.members[:number]:
+                tell(node, "MEET", "127.0.0.1", other.port)
         for number, node in enumerate(self.members[3:]):
             primary = tell(self.members[number % 3], "MYID")
             until(lambda node=node, primary=primary: primary in tell(node, "NODES"))

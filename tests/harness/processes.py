@@ -23,19 +23,25 @@ def until(condition, timeout=30, what=None):
     return value
 
 
-def free_port():
-    """A port below the ephemeral range, which no other test process will be given."""
+def free_port(offsets=(0,)):
+    """A port below the ephemeral range, which no other test process will be given.
+
+    Nor will it be given those at these offsets from it.
+    """
     if not _reservations:
         path = Path(tempfile.gettempdir(), f"celery-dlock-ports-{os.getuid()}")
         _reservations.extend([os.open(path, os.O_RDWR | os.O_CREAT), set()])
     descriptor, ours = _reservations
     while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
-        with socket.socket() as probe, suppress(OSError):
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
-            probe.bind(("127.0.0.1", port))
-            if port not in ours:
-                ours.add(port)
+        port = random.SystemRandom().randrange(10_000, 32_000 - max(offsets))
+        ports = {port + offset for offset in offsets}
+        with suppress(OSError):
+            for each in ports:
+                fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, each)
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", each))
+            if not ports & ours:
+                ours |= ports
                 return port
 
 

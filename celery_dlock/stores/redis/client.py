@@ -16,7 +16,6 @@ from celery_dlock.stores.redis.server import Server
 from celery_dlock.stores.redis.topology import Cluster, topology_of
 
 FAILOVER_PAUSE = 0.05
-TRIES_IN_SILENCE = 4
 
 
 class Client:
@@ -27,9 +26,6 @@ class Client:
         self._borrowed_prefix: str = options.pop(BORROWED_PREFIX, "")
         self._patience = patience
         self._topology = topology_of(url, options, timeout=patience)
-        if not self._topology.fails_over:
-            # A connection that was dropped in silence must leave time to try a new one.
-            self._topology = topology_of(url, options, timeout=patience / TRIES_IN_SILENCE)
         self._limit = ConnectionLimit(alive_for=patience / 2)
         self.layout = Layout(prefix, self._topology.buckets)
         self.address = f"{url.partition('://')[0].lower()}://{self._topology.address}"

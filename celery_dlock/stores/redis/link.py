@@ -41,6 +41,10 @@ class Link:
         self._unread: list[Callable[[], object]] = []
         """For each posted script, whom to tell that it has run."""
 
+    @property
+    def is_open(self) -> bool:
+        return self.connection._sock is not None
+
     def exchange(self, *command: Argument) -> Any:
         return self.pipeline(command)[0]
 

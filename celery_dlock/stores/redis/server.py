@@ -32,6 +32,8 @@ class Server:
         self._replicas = Replicas(timeout, patience or timeout, vet)
         # A failed link is kept too: a new one for each failure piles up as cyclic garbage.
         self._idle = Idle(partial(Link, self.arguments))
+        # Apart, because at the server's limit an idle link may be the only one for renewals.
+        self._listeners = Idle(partial(Link, self.arguments))
         self._next_census = 0.0
         try:
             self._idle.keep(self._idle.take())
@@ -78,12 +80,12 @@ class Server:
 
     def subscribe(self, *channels: str) -> Any:
         """A connection that listens on the channels, and is the caller's from now on."""
-        link = self._idle.take()
+        link = self._listeners.take()
         try:
             link.pipeline(*(("SUBSCRIBE", channel) for channel in channels))
         except BaseException:
             link.close()
-            self._idle.keep(link)
+            self._listeners.keep(link)
             raise
         return link.connection
 

@@ -17,6 +17,8 @@ from celery_dlock.stores.redis.replies import is_denial
 from celery_dlock.stores.redis.server import Server
 
 DISCOVERY_TIMEOUT = 1.0
+# Short tries leave time for a new connection, or for the successor of a silent primary.
+TRIES_IN_SILENCE = 4
 # Sentinel pings each replica once a second.
 REPLICA_SILENCE_MS = 2500
 _IP_ADDRESS = re.compile(r"[\d.]+|.*:.*")
@@ -33,7 +35,7 @@ class Lone:
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         arguments = connection_arguments(url, options, timeout)
         self.address = f"{describe(arguments)}/{arguments['db']}"
-        self._server = Server(arguments)
+        self._server = Server(completed(arguments, timeout / TRIES_IN_SILENCE), timeout)
 
     def server(self, name: str) -> Server:
         return self._server
@@ -51,8 +53,7 @@ class _Discovered:
     def __init__(
         self, arguments: dict[str, Any], guides: list[dict[str, Any]], timeout: float
     ) -> None:
-        # Short tries leave time to find the successor of a primary that has gone silent.
-        self._arguments = completed(arguments, timeout / 4)
+        self._arguments = completed(arguments, timeout / TRIES_IN_SILENCE)
         self._timeout = timeout
         self._guides = [self._guide(guide) for guide in guides]
         self._servers: dict[tuple[str, int], Server] = {}
@@ -60,7 +61,9 @@ class _Discovered:
         Server(arguments)  # Refuses wrong options now, and not at the first discovery.
 
     def _guide(self, arguments: Mapping[str, Any]) -> Server:
-        return Server(completed(arguments, min(self._timeout / 4, DISCOVERY_TIMEOUT)))
+        return Server(
+            completed(arguments, min(self._timeout / TRIES_IN_SILENCE, DISCOVERY_TIMEOUT))
+        )
 
     def _ask(self, *command: str) -> Any:
         problems: list[Exception] = []
