@@ -105,8 +105,8 @@ def test_what_the_dead_leave_and_lapsed_claims_are_cleared_away(store_server):
             dead.stand(Place(key, "1"))
         assert size() > 40
         dead.close()
-        # The token counter on Redis; the prefix and its two folders on ZooKeeper.
-        floor = 1 if store_server.url.startswith("redis") else 3
+        # The token and the epoch on Redis; the prefix and its two folders on ZooKeeper.
+        floor = 2 if store_server.url.startswith("redis") else 3
         until(lambda: living.sweep() or size() == floor)
 
 
