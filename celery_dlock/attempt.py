@@ -11,7 +11,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_dlock import policy, promises, queued
 from celery_dlock.claims import DONE, signed_by
-from celery_dlock.context import warn_once
+from celery_dlock.context import ANY_CONTEXT, warn_once
 from celery_dlock.delivery import Delivery
 from celery_dlock.errors import LockLost, LockTimeout, StoreUnavailable, TaskSkipped
 from celery_dlock.locking.blocking import Turns
@@ -61,15 +61,20 @@ class Attempt:
         """Ask for the key. None if it is ours."""
         options, delivery = self.options, self.delivery
         verdict = self._bid(options, rank, waited, look_only)
-        if verdict and verdict.action is Action.SKIP and delivery.header.call:
-            if not queued.withdraw(self.keeper.store, delivery.header, label_id(delivery.id)):
-                options = options.for_call("wait")
-            # Again, for a send that came after the holder's end and was dropped for this call.
-            verdict = self._bid(options, rank, waited, look_only)
-        return verdict
+        gives_up = (Action.WAIT, Action.RETRY) if look_only else (Action.SKIP,)
+        if not (verdict and verdict.action in gives_up and delivery.header.call):
+            return verdict
+        if not queued.withdraw(self.keeper.store, delivery.header, label_id(delivery.id)):
+            if look_only:
+                return verdict._replace(action=Action.FOLLOW)
+            options = options.for_call("wait")
+        # Again, for a send that came after the holder's end and was dropped for this call.
+        return self._bid(options, rank, waited, look_only)
 
     def _bid(self, options: Options, rank: str, waited: float, look_only: bool) -> Verdict | None:
-        delivery, context = self.delivery, self._context
+        delivery = self.delivery
+        # A view's direct call does not say whose it is, and its caller is told of a skip.
+        context = self._context if delivery.identity or delivery.custom_headers else ANY_CONTEXT
         barriers = policy.barriers(options, delivery, self.task.acks_late)
         while True:
             if look_only:

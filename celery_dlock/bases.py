@@ -9,11 +9,13 @@ from celery_dlock import internals
 from celery_dlock.errors import ConfigurationError
 
 _DECLARED = "__declared_bases__"
+# These lock at the send, and would never release for a call that we skip.
+_OTHER_LOCKS = {"celery_once", "celery_singleton", "celery_heimdall"}
 
 
 def add_app_class(cls: type, app: Celery, locked: type) -> None:
     """Give a task's class the order: its own bases, the app's class, then `locked`."""
-    if _is_related(cls, app.Task):
+    if not _needs(cls, app.Task):
         return
     # A class-based task can move from one app to another, and then drops the first one's class.
     declared = vars(cls).get(_DECLARED, cls.__bases__)
@@ -35,7 +37,7 @@ def add_app_class(cls: type, app: Celery, locked: type) -> None:
 
 def add_app_class_late(cls: type, app: Celery, locked: type) -> bool:
     """For a class-based task, which exists before it meets its app. False if nothing changed."""
-    if _is_related(cls, app.Task):
+    if not _needs(cls, app.Task):
         return False
     tasks = [task for task in internals.registered_tasks(app) if type(task) is cls]
     if not tasks:
@@ -55,6 +57,8 @@ def without_lock(cls: type, locked: type) -> type:
     return type(cls.__name__, bases, dict(vars(cls)))
 
 
-def _is_related(cls: type, app_class: type[Task]) -> bool:
+def _needs(cls: type, app_class: type[Task]) -> bool:
     # An abstract base class caches `issubclass`, and would not see that bases have changed.
-    return app_class in cls.__mro__ or cls in app_class.__mro__
+    if app_class in cls.__mro__ or cls in app_class.__mro__:
+        return False
+    return _OTHER_LOCKS.isdisjoint(base.__module__.partition(".")[0] for base in app_class.__mro__)

@@ -19,13 +19,15 @@ CallContext = Mapping[str, str]
 MAX_NAMED_BYTES = 500
 ALL_HEADERS = "*"
 ANY_CONTEXT = {ALL_HEADERS: "any"}
-"""That of a holder which a test has staged, and which stands for any call."""
+"""Differs from none: that of a local call without headers, or of a holder staged by a test."""
 
 _CELERYS_OWN = {
     *vars(Context),
-    *("lang", "task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"),
+    *("task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"),
     *("time_limit", "soft_time_limit", "dlock", "dlock_orders"),
 }
+# Celery's `lang` names the sender's programming language, but an app may put a locale there.
+_SENDERS_LANGUAGES = ("py", "js", "go", "rust", "java", "php", "c")
 _BROKERS_OWN = re.compile(
     r"x-((first-|last-)?death.*|delivery-count|acquired-count|delay|received-from|shovelled.*)"
 )
@@ -53,6 +55,8 @@ def custom_headers(request: Headers) -> Headers:
     if isinstance(nested := request.get("headers"), dict):
         request = {**nested, **request}
     names = request.keys() - _CELERYS_OWN
+    if request.get("lang") in _SENDERS_LANGUAGES:
+        names.remove("lang")
     return {n: request[n] for n in names if isinstance(n, str) and request[n] is not None}
 
 
@@ -78,6 +82,8 @@ class HeaderRules:
             frozenset(name.lower() for name in values.names(setting, conf.get(setting) or ()))
             for setting in ("dlock_key_headers", "dlock_ignore_headers")
         )
+        if taken := self.in_key & _CELERYS_OWN:
+            raise values.refuse("dlock_key_headers", "free of Celery's own headers", sorted(taken))
         if both := self.in_key & self._ignored:
             raise values.refuse("dlock_ignore_headers", "free of dlock_key_headers", sorted(both))
 

@@ -44,7 +44,11 @@ def call_digests(
     )
     call = digest(f"{task.name} {where} {ignored} {arguments}")
     names = options.keys() - _COMPARED_APART - _NO_PART_OF_THE_CALL
-    others = {name: options[name] for name in names if options[name] is not None}
+    others = {
+        name: options[name]
+        for name in names
+        if options[name] not in (None, getattr(task, name, None))
+    }
     context = lock_options.header_rules.context_of(headers)
     if context or task.name in _contexts:
         _notice_other_context(task.name, call, context)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import wraps
 from queue import Empty
+from types import FunctionType, MethodType
 from typing import Any
 
 from celery import Celery, Task, _state
@@ -69,23 +70,20 @@ def publishes_as_given(app: Celery, apply_async: Callable[..., Any]) -> bool:
     return (
         len(before_task_publish.receivers) == 1
         and type(app.amqp) is AMQP
-        and _defined_in(apply_async) == Task.__module__
-        and _defined_in(app.send_task) == Celery.__module__
+        and _is_method_from(Task.__module__, apply_async)
+        and _is_method_from(Celery.__module__, app.send_task)
     )
+
+
+def _is_method_from(module: str, method: Any) -> bool:
+    # By exact type, because a proxy of wrapt's passes every other test.
+    is_plain = type(method) is MethodType and type(method.__func__) is FunctionType
+    return is_plain and _defined_in(method) == module
 
 
 def _defined_in(function: object) -> object:
     """Unlike `__module__`, this tells a wrapper from the function that it wraps."""
     return getattr(function, "__globals__", {}).get("__name__")
-
-
-def call_in(body: Any, headers: Mapping[str, Any], task_id: str) -> tuple[Any, Any] | None:
-    """The arguments in a message of either protocol, if it is the call with this id."""
-    if headers.get("id") == task_id:
-        return body[0], body[1]
-    if isinstance(body, dict) and body.get("id") == task_id:
-        return body["args"], body["kwargs"]
-    return None
 
 
 def reserve(request: Any) -> None:

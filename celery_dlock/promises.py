@@ -10,7 +10,7 @@ from contextlib import suppress
 from celery import Celery
 
 from celery_dlock import queued
-from celery_dlock.claims import POINTER, QUEUED, RETRY, SENDING, TERMS, kind_of
+from celery_dlock.claims import POINTER, QUEUED, RETRY, REVOKED, SENDING, TERMS, kind_of
 from celery_dlock.delivery import Delivery
 from celery_dlock.errors import LockError, StoreUnavailable
 from celery_dlock.keys import checked_key
@@ -54,23 +54,39 @@ def retire(store: Store, delivery: Delivery, key: str) -> None:
             store.write(_key_of(delivery.id), [Removal(POINTER)])
         else:
             # Its sender had another key for it, and would drop calls for one that has run.
-            _free(store, delivery.id)
+            _free(store, label_id(delivery.id))
 
 
 def free(app: Celery, task_ids: Iterable[str]) -> None:
-    """For revoked calls."""
+    """For calls that will not run."""
     with suppress(LockError):
         store = runtime_of(app).keeper.store
         for task_id in task_ids:
             _free(store, task_id)
 
 
+def revoke(app: Celery, task_ids: Sequence[str]) -> None:
+    """A call that is running has no claims left to free, so it is marked."""
+    with suppress(LockError):
+        store = runtime_of(app).keeper.store
+        for task_id in task_ids if _has_unique_tasks(app) else ():
+            store.write(_key_of(task_id), [Claim(REVOKED, "yes", store.lease)])
+        free(app, task_ids)
+
+
+def is_revoked(store: Store, task_id: str) -> bool:
+    return REVOKED in store.read(_key_of(task_id), [REVOKED]).claims
+
+
+def _has_unique_tasks(app: Celery) -> bool:
+    return any(
+        hasattr(type(task), "lock_options") and task.unique for task in tuple(app.tasks.values())
+    )
+
+
 def free_purged(app: Celery) -> None:
     """A claim does not say where its message is, so a purge ends those of all queued calls."""
-    if not any(
-        getattr(task, "unique", False) and hasattr(type(task), "lock_options")
-        for task in app.tasks.values()
-    ):
+    if not _has_unique_tasks(app):
         return
     try:
         store = runtime_of(app).keeper.store

@@ -24,7 +24,7 @@ class Terms(NamedTuple):
     worker: str = ""
     """Has the message, which is out of sight for a long time if that worker dies."""
     must_run: bool = False
-    """It stands for a send that could not have been skipped."""
+    """It stands for a send that could not have been skipped, nor have timed out."""
 
 
 def terms_claim(call: str, task_id: str, terms: Terms, lifetime: float) -> Claim:
@@ -101,7 +101,7 @@ def worker_key(worker: str) -> str:
 
 
 def withdraw(store: Store, header: Header, task_id: str) -> bool:
-    """Let no more sends be dropped for a call that is about to be skipped. False if it must run."""
+    """Let no more sends be dropped for a call that is about to give up. False if it must run."""
     # First, so that a sender who is still publishing makes no claim afterwards.
     store.write(checked_key(header.key), removals(header, task_id)[:1])
     while (queued := Queued.read(store, header)).id == task_id:

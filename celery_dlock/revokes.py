@@ -35,7 +35,7 @@ class _Pending:
     def _free_all(self, done: threading.Event) -> None:
         while not done.is_set():
             for task_id, app in self.apps.copy().items():
-                promises.free(app, [task_id])
+                promises.revoke(app, [task_id])
                 with self._mutex:
                     del self.apps[task_id]
                     if not self.apps:

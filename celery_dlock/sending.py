@@ -14,7 +14,7 @@ from celery_dlock.equality import fixed_route
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.headers import NAME, Header, fields_of, publish_with
 from celery_dlock.options import checked_policy
-from celery_dlock.producers import InterceptingProducer
+from celery_dlock.producers import InterceptingProducer, Outgoing
 from celery_dlock.unique import send_once
 
 Publish = Callable[..., Any]
@@ -71,18 +71,19 @@ def _decide_at_publish(
     """An app's `send_task` or a publish receiver may add a tenant, so look at the message."""
     app, task_id, original = task.app, uuid(), None
 
-    def intercept(body: Any, headers: dict[str, Any], to_broker: Callable[[], object]) -> None:
+    def intercept(message: Outgoing) -> None:
         nonlocal original
 
         def publish_as(_: str, header: Header) -> None:
-            headers[NAME] = headers.get(NAME, {}) | fields_of(header)
-            to_broker()
+            message.headers[NAME] = message.headers.get(NAME, {}) | fields_of(header)
+            message.publish()
 
-        if call := internals.call_in(body, headers, task_id):
-            original = send_once(task, *call, options, custom_headers(headers), publish_as, task_id)
+        if message.field("id") == task_id:
+            final = options | message.send_options(), custom_headers(message.headers)
+            original = send_once(task, *message.arguments(), *final, publish_as, task_id)
         # What follows a dropped call is its `task-sent` event.
         elif not original:
-            to_broker()
+            message.publish()
 
     given = options.get("producer") or options.get("publisher")
     if connection := options.pop("connection", None):

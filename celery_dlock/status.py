@@ -14,6 +14,7 @@ from celery_dlock.claims import (
     POINTER,
     QUEUED,
     RETRY,
+    REVOKED,
     TERMS,
     kind_of,
     read_queued,
@@ -27,7 +28,7 @@ from celery_dlock.runtime import runtime_of
 from celery_dlock.stores.base import Claim, Holder, View
 from celery_dlock.task import LockedTask
 
-_BOOKKEEPING = (POINTER, TERMS, ALIVE)
+_BOOKKEEPING = (POINTER, TERMS, ALIVE, REVOKED)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from celery_dlock.headers import Header
 from celery_dlock.keys import Headers, Unstable
 from celery_dlock.locking.hold import held_here
 from celery_dlock.locking.ids import new_id
+from celery_dlock.locking.keeper import RENEW_EVERY
 from celery_dlock.locking.label import read_label
 from celery_dlock.queued import Queued, Terms, terms_claim
 from celery_dlock.runtime import runtime_of
@@ -64,6 +65,8 @@ def send_once(
 
 
 class _Send:
+    _after: tuple[str, ...] = ()
+
     def __init__(
         self,
         task: Task,
@@ -89,7 +92,7 @@ class _Send:
 
     @cached_property
     def _header(self) -> Header:
-        return Header(new_id(), call=self._call, key=self._key)
+        return Header(new_id(), self._after, call=self._call, key=self._key)
 
     def find_original_or_claim(self) -> str | None:
         """The id of a call that will serve this one, or None once this one may be published."""
@@ -110,10 +113,18 @@ class _Send:
         raise TimeoutError
 
     def _running_original(self, view: View) -> str | None:
-        if self._may_be_skipped and not (self._due or self._is_successor):
-            for label in (read_label(holder.label) for holder in view.holders):
-                if label.call in self._calls and not label.finishing:
-                    return label.id
+        if not self._may_be_skipped or self._due or self._is_successor:
+            return None
+        for holder in view.holders:
+            label, lease = read_label(holder.label), self._store.lease
+            # One that has missed its renewals may be dead, and would never give a result.
+            is_silent = (holder.lease_left or lease) < lease * (1 - 2 * RENEW_EVERY)
+            if label.call not in self._calls or label.finishing or is_silent:
+                continue
+            if not (revokes.is_pending(label.id) or promises.is_revoked(self._store, label.id)):
+                return label.id
+            # A terminated run takes a moment to end, and must not get this call skipped.
+            self._after = (holder.owner,)
         return None
 
     def _is_served_by(self, other: Queued) -> bool:
@@ -138,8 +149,8 @@ class _Send:
         return self._is_successor and attempt is not None and attempt.task is self._task
 
     def _rely_on(self, original: Queued) -> bool:
-        """The run under way is no reason to skip this send, so it must not skip the original."""
-        must_run = self._may_be_skipped and (self._is_successor or self._due)
+        """If the run under way could not have turned this send away, nor may it the original."""
+        must_run = self._is_successor or (self._may_be_skipped and self._due)
         return not must_run or original.terms.must_run or original.amend(self._store, must_run=True)
 
     def _claim(self, former: Queued) -> bool:

@@ -64,6 +64,8 @@ def test_tracing_times_and_ignored_headers_keep_no_call_from_being_skipped(site)
         ("timezone", "Europe/Oslo", True),
         ("business_date", "2027-01-04", True),
         ("price", 9.5, True),
+        ("lang", "de", True),
+        ("lang", "py", False),
         ("tenant", None, False),
         ("enqueued_at", 1_800_000_000, False),
         ("x-sent-time-ms", "1800000000123", False),
@@ -122,6 +124,13 @@ def test_a_header_in_the_key_lets_tenants_run_side_by_side(site, settings, optio
     assert [note.lock for note in site.seen("start")[2:]] == [keys[0], keys[0]]
 
 
+def test_a_direct_call_without_headers_is_skipped_for_any_tenants_run(site):
+    site.worker()
+    site.started(send_for(site, "a", sleep=10))
+    with pytest.raises(TaskSkipped):
+        site.work("k")
+
+
 def test_what_a_lock_key_gets_as_headers(dlock):
     app = Celery(set_as_current=False)
 
@@ -145,9 +154,9 @@ def test_what_a_lock_key_gets_as_headers(dlock):
         by_function.apply([7], headers={"org": "a"}, on_contention="skip").get()
 
 
-@pytest.mark.parametrize("value", [7, ["org", 7], {"org": 1}])
+@pytest.mark.parametrize("value", [7, ["org", 7], {"org": 1}, "origin"])
 def test_a_wrong_list_of_headers_is_refused(value):
-    with pytest.raises(ConfigurationError, match="dlock_key_headers must be a list of names"):
+    with pytest.raises(ConfigurationError, match="dlock_key_headers must be"):
         HeaderRules({"dlock_key_headers": value})
 
 

@@ -113,6 +113,13 @@ def test_a_task_id_of_a_megabyte_waits_and_runs(site):
     assert call.successful()
 
 
+def test_a_task_id_that_is_no_utf8_is_no_outage(site):
+    site.configure(result_backend=None)
+    site.worker()
+    publish(site, "k", {"id": "\ud800", "dlock": {"send": "a", "call": "b", "key": "k"}})
+    site.wait_for("end")
+
+
 def test_a_failure_of_our_own_puts_a_call_off(site):
     worker = site.worker(imports=["harness.out_of_descriptors"])
     call = site.send("secret")

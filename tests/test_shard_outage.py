@@ -2,6 +2,7 @@
 
 import pytest
 
+from celery_dlock.stores import open_store
 from harness.clusters import Cluster
 from harness.processes import until
 from harness.store_suite import take
@@ -13,19 +14,21 @@ def test_calls_on_healthy_shards_run_and_wait_their_turn(site, folder, fault):
         site.configure(dlock_url=cluster.url, dlock_lease=6)
         site.options(on_contention="wait")
         worker = site.worker(slots=3)
-        layout = site.store._client.layout
+        other = open_store(cluster.url, {}, site.conf["dlock_prefix"], 600)
+        layout = other._client.layout
         dead = cluster.owner_of(layout.space("").index)
         keys = {True: [], False: []}
-        for key in map(str, range(40)):
+        for key in map(str, range(300)):
             keys[cluster.owner_of(layout.space(key).index) is dead].append(key)
-        lost, healthy = keys[True][:8], keys[False][:8]
-        take(site.store, lost[0])
-        put_off = [site.send(lost[0]), site.send(lost[0])]
-        site.wait_for_line(2, lost[0])
+        with_lines, without, healthy = keys[True][:20], keys[True][20:], keys[False][:8]
+        holds = [(key, take(other, key)[0]) for key in with_lines]
+        put_off = [site.send(key) for key in with_lines]
+        for key in with_lines:
+            site.wait_for_line(1, key)
         dead.kill(fault)
-        put_off.append(site.send(lost[1]))
+        put_off.append(site.send(without[0]))
         until(lambda: "lock store is unavailable" in worker.logs())
-        put_off += map(site.send, lost[2:])
+        put_off += map(site.send, without[1:])
 
         holder = site.hold(healthy[0])
         calls = [site.send(key, tag=number) for number in range(3) for key in healthy]
@@ -35,4 +38,7 @@ def test_calls_on_healthy_shards_run_and_wait_their_turn(site, folder, fault):
         assert site.tags(key=healthy[0]) == [None, 0, 1, 2]
         assert not any(call.ready() for call in put_off)
         cluster.heal()
+        for hold in holds if fault == "SIGSTOP" else ():
+            other.release(*hold)
+        other.close()
         assert all(call.get(60) for call in put_off)

@@ -208,3 +208,14 @@ def test_both_apply_to_own_and_shared_tasks_in_a_spawned_child(folder, redis_ser
         output = terminal.run(f"python -c '{script}'")
     for name in "own", "shared":
         assert str(["app's class", f"project.{name}", True]) in output
+
+
+def test_an_app_class_that_is_another_lock_is_left_out():
+    singleton = type("Singleton", (Task,), {"__module__": "celery_singleton.singleton"})
+    app = Celery(task_cls=singleton, set_as_current=False)
+
+    @app.task(base=LockedTask, shared=False)
+    def moved():
+        pass
+
+    assert not isinstance(moved._get_current_object(), singleton)

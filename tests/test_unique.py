@@ -9,13 +9,14 @@ from contextlib import nullcontext
 from functools import partial
 
 import pytest
+import wrapt
 from celery import chain
 from celery.signals import after_task_publish
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
+from celery_dlock import LockedTask, context, promises, revokes
 from celery_dlock import attempt as attempts
-from celery_dlock import context
 from celery_dlock.delivery import Delivery
 from celery_dlock.stores.base import Claim
 from harness.app import create_app
@@ -145,6 +146,38 @@ def test_each_tenant_gets_its_own_result(site, caplog, protocol, monkeypatch):
     assert len({site.app.AsyncResult(id).get(30) for id in ids["a"] | ids["b"]}) == 2
 
 
+@pytest.mark.parametrize("wrapper", ["plain", "wrapt"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        lambda name: {"queue": name},
+        lambda name: {"priority": "ab".index(name) + 1},
+        lambda name: {"headers": {"org": name}},
+        lambda name: {"headers": {"lang": name}},
+    ],
+)
+def test_what_an_apps_send_task_adds_tells_sends_apart(site, wrapper, option):
+    def send_task(wrapped, _, args, options):
+        return wrapped(*args, **options | option(name))
+
+    plain = site.app.send_task
+    site.app.send_task = {
+        "plain": lambda *args, **options: send_task(plain, None, args, options),
+        "wrapt": wrapt.FunctionWrapper(plain, send_task),
+    }[wrapper]
+    ids = []
+    for name in "abab":  # noqa: B007
+        ids.append(site.send().id)
+    assert ids[:2] == ids[2:] != ids[:1] * 2
+
+
+def test_senders_with_and_without_a_receiver_agree(site):
+    site.options(priority=3, time_limit=60, expires=600)
+    original = site.work.apply_async(["k"], countdown=60, soft_time_limit=5)
+    with sending_for(None):
+        assert site.work.apply_async(["k"], countdown=60, soft_time_limit=5).id == original.id
+
+
 def test_with_unique_key_all_calls_on_one_key_are_equal(site, path):
     site.options(unique="Key")
     assert len({site.send("k", tag=number).id for number in range(20)}) == 1
@@ -234,7 +267,9 @@ def test_a_job_that_sends_itself_stays_one_loop(site, path):
 
 
 @on_both_stores
-def test_the_call_that_a_holders_send_was_dropped_for_is_not_skipped(site):
+@pytest.mark.parametrize("policy", ["skip", "wait"])
+def test_the_call_that_a_holders_send_was_dropped_for_does_not_give_up(site, policy):
+    site.options(on_contention=policy, lock_wait_timeout=0)
     site.worker()
     script = {"gate": "go", "send_later": 600, "then_gate": "end"}
     running = site.send(**script)
@@ -368,6 +403,49 @@ def test_a_revoke_frees_the_claim_even_with_no_worker(site):
     revoked = site.send()
     revoked.revoke()
     assert site.send().id != revoked.id
+
+
+@on_both_stores
+def test_a_send_right_after_a_terminate_runs(site):
+    site.configure(dlock_lease=60)
+    site.worker()
+    script = {"ignore_sigterm": True, "gate": "go"}
+    running = site.send(**script)
+    site.wait_for("deaf")
+    running.revoke(terminate=True)
+    until(lambda: not revokes.is_pending(running.id))
+    again = site.send(**script)
+    site.wait_for_line(1)
+    site.open("go")
+    assert again.get(30)
+
+
+def test_a_run_that_has_missed_its_renewals_stands_for_no_other(site):
+    site.configure(dlock_lease=8)
+    worker = site.worker()
+    running = site.hold()
+    worker.kill()
+    until(lambda: site.send(gate="go").id != running.id)
+    assert site.status().holders
+
+
+def test_a_call_that_a_worker_does_not_know_stands_for_no_other(site):
+    @site.app.task(base=LockedTask, unique=True, shared=False)
+    def new():
+        pass
+
+    discarded = new.delay()
+    site.worker()
+    until(lambda: new.delay().id != discarded.id)
+
+
+def test_a_revoked_call_stands_for_no_other_while_its_claim_is_being_freed(site, monkeypatch):
+    may_free = threading.Event()
+    monkeypatch.setattr(promises, "revoke", lambda *_: may_free.wait(30))
+    revoked = site.send()
+    revoked.revoke()
+    assert site.send().id != revoked.id
+    may_free.set()
 
 
 def test_a_revoke_does_not_wait_for_a_silent_store(site, proxy):

@@ -32,8 +32,8 @@ class Label(NamedTuple):
 
 
 def label_id(task_id: object) -> str:
-    """A task id is the sender's to choose, and must not make a label too large for the store."""
-    return str(task_id)[:MAX_ID_LENGTH]
+    """A task id is the sender's to choose, and may be too long for the store, or no valid UTF-8."""
+    return str(task_id)[:MAX_ID_LENGTH].encode(errors="replace").decode()
 
 
 def write_label(

@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -12,11 +11,11 @@ from kombu.serialization import registry
 from celery_dlock import internals
 from celery_dlock.context import custom_headers, restore_custom_headers
 from celery_dlock.delivery import has_dependents
-from celery_dlock.headers import NAME, publish_with, read_header, rejections
+from celery_dlock.headers import publish_with, read_header, rejections
 from celery_dlock.locking.line import Waiter, rank_like
 from celery_dlock.options import Options
 from celery_dlock.pool.trace import ORDERS, Orders
-from celery_dlock.producers import InterceptingProducer
+from celery_dlock.producers import InterceptingProducer, Outgoing
 
 
 class Call:
@@ -93,12 +92,12 @@ class Call:
         )
         signature = request.task.signature_from_request(internals.context_of(request))
 
-        def as_it_came(_: Any, headers: dict[str, Any], publish: Callable[[], object]) -> None:
+        def as_it_came(message: Outgoing) -> None:
             # This process has no tenant, and an app's `send_task` or receivers would say so.
-            if NAME in headers:
-                headers.pop(ORDERS, None)
-                restore_custom_headers(headers, request.message.headers)
-            publish()
+            if message.field("id") == request.id:
+                message.headers.pop(ORDERS, None)
+                restore_custom_headers(message.headers, request.message.headers)
+            message.publish()
 
         options |= {
             "producer": InterceptingProducer(producer, as_it_came),

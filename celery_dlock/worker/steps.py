@@ -1,6 +1,7 @@
 """The bootsteps that start and stop all this with the worker."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -50,7 +51,7 @@ class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
         if internals.forks(worker.pool_cls):
             self._supervisor = Supervisor(worker.app, self._gate.pipe)
         worker.consumer.on_task_request = self._gate.admit
-        _observe_revokes()
+        _observe_discards()
 
     def stop(self, worker: Any) -> None:
         self._gate.close()
@@ -93,16 +94,22 @@ def _refuse_eventlet(pool: type) -> None:
 
 
 @cache
-def _observe_revokes() -> None:
-    internals.on_revoke_command(_free_off_the_loop)
+def _observe_discards() -> None:
+    internals.on_revoke_command(partial(_off_the_loop, promises.revoke))
     signals.task_revoked.connect(_on_revoked, weak=False)
+    signals.task_unknown.connect(_on_unknown, weak=False)
 
 
 def _on_revoked(sender: Any, request: Any, **_: object) -> None:
     if isinstance(sender, LockedTask):
-        _free_off_the_loop(sender.app, [request.id])
+        _off_the_loop(promises.free, sender.app, [request.id])
 
 
-def _free_off_the_loop(app: Celery, task_ids: list[str]) -> None:
+def _on_unknown(sender: Any, id: str, **_: object) -> None:
+    """In a deploy, a worker that does not have a new task yet discards its message."""
+    _off_the_loop(promises.free, sender.app, [id])
+
+
+def _off_the_loop(end_claims: Callable[..., None], app: Celery, task_ids: list[str]) -> None:
     if gate := _gates.get(app):
-        gate.errands.submit(promises.free, app, task_ids)
+        gate.errands.submit(end_claims, app, task_ids)
