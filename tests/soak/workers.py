@@ -32,6 +32,7 @@ class Worker(Process):
         given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         paths = [*map(os.path.abspath, filter(None, given)), str(Path(__file__).parents[1])]
         env = {"SOAK": folder / f"{name}.json", "PYTHONPATH": os.pathsep.join(paths)}
+        self._first_descriptors = {}
         super().__init__(name, command, folder, {"C_FORCE_ROOT": 1, "TMPDIR": folder, **env})
 
     def is_ready(self):
@@ -45,7 +46,10 @@ class Worker(Process):
         children = []
         for child in self.children():
             with suppress(psutil.Error):
-                children.append(_usage(child))
+                memory, threads, descriptors = _usage(child)
+                # A child that replaces a killed one inherits all that the main process has open.
+                inherited = self._first_descriptors.setdefault(child.pid, descriptors)
+                children.append([memory, threads, descriptors - inherited])
         usage = {f"{self.name} main": _usage(psutil.Process(self.pid))}
         if children:
             usage[f"{self.name} child"] = [max(column) for column in zip(*children, strict=True)]
