@@ -1,5 +1,6 @@
 """LockLost reaches every body, and leaves its process as sound as it found it."""
 
+import gc
 import importlib
 import logging
 import os
@@ -360,3 +361,73 @@ def test_a_nested_task_is_interrupted_for_its_caller_and_frees_its_key(app, on_l
     keys = []
     assert_interrupted(inner, when=lambda: keys)
     assert not runtime.runtime_of(app).keeper.store.read(keys[0]).holders
+
+
+@contextmanager
+def transaction(steps):
+    yield
+    steps.append("committed")
+
+
+def ends_with_a_call(wait, steps):
+    with transaction(steps), suppress(KeyError):
+        wait()
+
+
+def ends_with_an_assignment(wait, steps):
+    with transaction(steps):
+        if wait:
+            answer = wait()
+        else:
+            return None
+    return answer
+
+
+def ends_with_a_return(wait, steps):
+    with transaction(steps):
+        return wait()
+
+
+def is_decorated(wait, steps):
+    @transaction(steps)
+    def work():
+        wait()
+
+    work()
+
+
+@pytest.mark.parametrize(
+    "shape", [ends_with_a_call, ends_with_an_assignment, ends_with_a_return, is_decorated]
+)
+def test_a_transaction_whose_last_statement_outlasts_the_lock_is_not_committed(shape):
+    steps = []
+    assert_interrupted(lambda: shape(lambda: wait_past_the_loss(steps), steps), lambda: steps)
+    assert steps == ["waiting"]
+
+
+def wait_past_the_loss(steps):
+    """On one line, so that the watchdog finds no next line here."""
+    return steps.append("waiting") or time.sleep(1)
+
+
+def test_an_app_that_is_installed_like_a_library_is_stopped_at_its_next_line(monkeypatch):
+    monkeypatch.setattr(safe_points, "_library_folders", lambda: (os.path.dirname(__file__),))
+    steps = []
+
+    def body():
+        wait_past_the_loss(steps)
+        steps.append("charged")
+
+    assert_interrupted(body, when=lambda: steps)
+    assert steps == ["waiting"]
+
+
+def test_no_garbage_is_collected_while_the_stacks_of_threads_are_read(monkeypatch):
+    """Python 3.11 before 3.11.10 deadlocks if it collects a `threading.local` then."""
+    read, could_collect = sys._current_frames, []
+    monkeypatch.setattr(
+        sys, "_current_frames", lambda: could_collect.append(gc.isenabled()) or read()
+    )
+    assert_interrupted(lambda: until(lambda: False))
+    assert set(could_collect) == {False}
+    assert gc.isenabled()

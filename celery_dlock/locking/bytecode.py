@@ -1,8 +1,10 @@
 """Reads from a function's bytecode where it cleans up, and where an exception skips no handler."""
 
 import dis
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import attrgetter
 from types import CodeType
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from typing import NamedTuple
 _ORDINARY = ("LOAD_", "BUILD_", "PUSH_NULL", "FOR_ITER")
 _HANDLER_ENDS = ("POP_EXCEPT", "RERAISE", "RAISE_VARARGS", "RETURN_", "END_ASYNC_FOR")
 _GOTOS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD")
+_EXIT_STARTS = ("LOAD_CONST", "SWAP", "ROT_TWO")
 
 
 class Layout(NamedTuple):
@@ -18,6 +21,11 @@ class Layout(NamedTuple):
     line_starts: frozenset[int]
     """Not those of `with` lines, which run once more just before `__exit__`."""
     loop_ends: frozenset[int]
+    with_ends: frozenset[int]
+    """Where the last statement of a `with` block stores or drops its value."""
+    returned_calls: frozenset[int]
+    """Calls whose value is returned out of a `with` block, with no safe place after them."""
+    returns: frozenset[int]
     cleanup: frozenset[int]
     """All that is in an `except` or `finally` block."""
 
@@ -33,9 +41,24 @@ def layout_of(code: CodeType) -> Layout:
     heads = set(loops.values())
     starts = {offset for offset, _ in dis.findlinestarts(code)} | heads
     ordinary = {op.offset for op in program if op.opname.startswith(_ORDINARY)}
+    with_ends: set[int] = set()
+    returned_calls: set[int] = set()
+    for before, op, after in zip(program, program[1:], program[2:], strict=False):
+        is_call = op.opname.startswith("CALL")
+        drops_result = op.opname == "POP_TOP" and before.opname.startswith("CALL")
+        if with_lines and (is_call or drops_result or op.opname.startswith("STORE_")):
+            onward = _next_real(program, after.offset)
+            here, there = line[op.offset] or 0, line[onward.offset] or 0
+            goes_back_to_with = there in with_lines and here not in with_lines and there < here
+            if goes_back_to_with and onward.opname in _EXIT_STARTS:
+                # During a call, a frame's offset can be that of the caches behind it.
+                (returned_calls if is_call else with_ends).update(range(op.offset, after.offset))
     return Layout(
         frozenset(at for at in starts & ordinary if line[at] not in with_lines),
         frozenset(end for end, head in loops.items() if not _is_exit(program, head)),
+        frozenset(with_ends),
+        frozenset(returned_calls),
+        frozenset(op.offset for op in program if op.opname in ("RETURN_VALUE", "RETURN_CONST")),
         # A jump out of a handler is past its end.
         frozenset(at for at in line if line[loops.get(at, at)] in cleanup_lines),
     )
@@ -43,6 +66,14 @@ def layout_of(code: CodeType) -> Layout:
 
 def _jumps(op: dis.Instruction) -> bool:
     return op.opcode in dis.hasjrel or op.opcode in dis.hasjabs
+
+
+def _next_real(program: list[dis.Instruction], offset: int) -> dis.Instruction:
+    """The first instruction from there on that does any work."""
+    for op in program[bisect_left(program, offset, key=attrgetter("offset")) :]:
+        if op.opname not in ("NOP", "POP_BLOCK"):
+            break
+    return _next_real(program, op.argval) if op.opname == "JUMP_FORWARD" else op
 
 
 def _is_exit(program: list[dis.Instruction], offset: int) -> bool:

@@ -4,10 +4,12 @@ A body that runs Python is stepped through until it reaches such a point. One th
 woken by a signal, or under gevent by a throw. In other threads it has to wake by itself.
 """
 
+import gc
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -42,6 +44,18 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         _signalled.pop().raise_if_blocked(frame)
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Python 3.11 can deadlock if it collects while it reads other threads' frames (gh-106883)."""
+    if was_enabled := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class _Body:
     _safe_points: SafePoints
     _is_watched = False
@@ -49,8 +63,8 @@ class _Body:
     _resting_at: tuple[FrameType, int] | None = None
     """Where the body was at the last look, unless it has moved since."""
 
-    def __init__(self, hold: Hold, caller: FrameType) -> None:
-        self._hold = hold
+    def __init__(self, hold: Hold, caller: FrameType, function: object) -> None:
+        self._hold, self._function = hold, function
         self._caller: FrameType | None = caller
         self._mutex = native.mutex()
         self._thread = native.thread_id()
@@ -66,10 +80,13 @@ class _Body:
             raise self._hold.error()
         with self._mutex:
             suspended = self._greenlet.gr_frame if self._greenlet else None
-            if not (stack := self._stack(suspended or sys._current_frames().get(self._thread))):
+            with _no_garbage_collection():
+                stack = self._stack(suspended or sys._current_frames().get(self._thread))
+            if not stack:
                 return
             if not self._is_watched:
-                self._safe_points, self._is_watched = SafePoints(self._hold), True
+                module = str(getattr(self._function, "__module__", ""))
+                self._safe_points, self._is_watched = SafePoints(self._hold, module), True
             self._safe_points.forget_all_but(stack)
             before, self._resting_at = self._resting_at, (stack[0], stack[0].f_lasti)
             is_blocked = before == self._resting_at
@@ -113,7 +130,7 @@ class _Body:
 
 
 def run_interruptibly(hold: Hold, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    body, outer = _Body(hold, sys._getframe()), hold.interrupt
+    body, outer = _Body(hold, sys._getframe(), function), hold.interrupt
     try:
         hold.interrupt = body.interrupt
         hold.witness.note(hold)

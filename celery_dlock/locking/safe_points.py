@@ -66,8 +66,9 @@ def outside_atomic_code(stack: list[FrameType]) -> list[FrameType]:
 class SafePoints:
     """For one body. Stacks begin with the innermost frame."""
 
-    def __init__(self, hold: Hold) -> None:
+    def __init__(self, hold: Hold, body_module: str) -> None:
         self._hold = hold
+        self._app_package = body_module.partition(".")[0]
         self._spared_since: dict[tuple[FrameType, str], float] = {}
         self._loop_ends = 0
 
@@ -76,16 +77,27 @@ class SafePoints:
         frame = stack[0]
         if _package(frame) in _PRIMITIVES or _package(frame) == "celery_dlock":
             return False
+        layout = layout_of(frame.f_code)
+        if frame.f_lasti in layout.returns:
+            return len(stack) > 1 and self._is_about_to_commit(stack[1]) and self._allows(stack)
         # The app's own line is a better place, where a connection pool is not half updated.
-        in_library = frame.f_code.co_filename.startswith(_library_folders())
-        is_spared = in_library and self._spares(frame, "library", LIBRARY_GRACE)
+        is_spared = self._is_library(frame) and self._spares(frame, "library", LIBRARY_GRACE)
         if not self._allows(stack) or is_spared:
             return False
-        if frame.f_lasti in layout_of(frame.f_code).line_starts:
+        if frame.f_lasti not in layout.loop_ends:
             return True
         # The last resort, for a loop that is empty or catches the error each time.
         self._loop_ends += 1
         return self._loop_ends > LOOP_ENDS_PASSED
+
+    def _is_library(self, frame: FrameType) -> bool:
+        is_installed = frame.f_code.co_filename.startswith(_library_folders())
+        return is_installed and _package(frame) != self._app_package
+
+    def _is_about_to_commit(self, caller: FrameType) -> bool:
+        """Whether a `with` block of the app, or a decorator made of one, ends with this call."""
+        is_apps = _module(caller) == "contextlib" or not self._is_library(caller)
+        return is_apps and caller.f_lasti in layout_of(caller.f_code).returned_calls
 
     def while_blocked(self, stack: list[FrameType]) -> bool:
         """Whether the call in which the innermost frame waits may raise."""
@@ -122,7 +134,8 @@ class SafePoints:
 def is_candidate(frame: FrameType) -> bool:
     """A cheap first test, for every instruction."""
     layout = layout_of(frame.f_code)
-    return frame.f_lasti in layout.line_starts or frame.f_lasti in layout.loop_ends
+    places = layout.line_starts, layout.loop_ends, layout.with_ends, layout.returns
+    return any(frame.f_lasti in offsets for offsets in places)
 
 
 def _module(frame: FrameType) -> str:
