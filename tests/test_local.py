@@ -225,3 +225,21 @@ def test_errors_survive_pickle_and_json(kind):
     stored = backend.decode(backend.encode(backend.prepare_exception(kind("why"))))
     for error in backend.exception_to_python(stored), pickle.loads(pickle.dumps(kind("why"))):
         assert (type(error), error.args) == (kind, ("why",))
+
+
+FORK = """
+import os, sys
+from celery import Celery
+from celery_dlock import Lock, key_status
+
+app = Celery(broker=sys.argv[1])
+with Lock("k"):
+    if not os.fork():
+        sys.exit()
+    os.wait()
+    assert key_status("k").holders
+"""
+
+
+def test_a_fork_that_exits_leaves_its_parents_hold(redis_server):
+    subprocess.run([sys.executable, "-c", FORK, redis_server.url], check=True, timeout=60)

@@ -1,5 +1,6 @@
 """Takes, renews and releases all the holds of one process."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
@@ -29,6 +30,7 @@ class Keeper:
 
     def __init__(self, store: Store, witness: Witness | None = None) -> None:
         self.store = store
+        self._pid = os.getpid()
         self.line = Line(store)
         self.wards: dict[str, Hold] = {}
         """Holds of other processes, renewed with our own."""
@@ -89,8 +91,11 @@ class Keeper:
         With `may_post`, this can return while the release is still on its way.
         """
         hold.depth -= 1
-        if hold.depth:
-            return
+        # A fork of the body that leaves by an exception must not free its parent's key.
+        if not hold.depth and os.getpid() == self._pid:
+            self._end(hold, claims, may_post)
+
+    def _end(self, hold: Hold, claims: Sequence[Claim], may_post: bool) -> None:
         hold.interrupt = None
         if hold.lost:
             self._report(hold)
@@ -196,8 +201,11 @@ class Keeper:
     def _watch_forever(self) -> None:
         while not self._closed:
             self._watchdog.wait(min(self.store.lease * LOOK_EVERY, 0.1) if self._holds else 0.2)
-            self.interrupt_lost()
-            self._releases.chase()
+            try:
+                self.interrupt_lost()
+                self._releases.chase()
+            except Exception:
+                logger.exception("The lock watchdog failed, and carries on.")
 
     def interrupt_lost(self) -> None:
         lost = [hold for hold in self._holds.copy().values() if hold.lost]

@@ -91,13 +91,13 @@ class ChildKeeper(Keeper):
         super().__init__(store, ledger)
         self._ledger = ledger
 
-    def release(self, hold: Hold, claims: Sequence[Claim] = (), may_post: bool = False) -> None:
-        if hold.depth == 1 and (hold.was_interrupted or _is_exiting()):
+    def _end(self, hold: Hold, claims: Sequence[Claim], may_post: bool) -> None:
+        if hold.was_interrupted or _is_exiting():
             has_ended = _end_processes(self._ledger.mark_of(hold))
             if not has_ended and not hold.lost:
                 # The supervisor frees the key, once this child and those processes are gone.
                 return
-        super().release(hold, claims, may_post)
+        super()._end(hold, claims, may_post)
 
 
 def _is_exiting() -> bool:
