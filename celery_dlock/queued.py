@@ -11,6 +11,8 @@ from celery_dlock.stores.base import ABSENT, Claim, Removal, Store
 
 # Without its terms, a queued call would pass for one that never expires.
 TERMS_OUTLIVE_BY = 1
+# While Redlock's servers disagree and one is down, a conditional write can fail for ever.
+MAX_CONFLICTS = 10
 
 
 class Terms(NamedTuple):
@@ -104,9 +106,10 @@ def withdraw(store: Store, header: Header, task_id: str) -> bool:
     """Let no more sends be dropped for a call that is about to give up. False if it must run."""
     # First, so that a sender who is still publishing makes no claim afterwards.
     store.write(checked_key(header.key), removals(header, task_id)[:1])
-    while (queued := Queued.read(store, header)).id == task_id:
-        if queued.terms.must_run:
-            return False
-        if queued.replace(store, removals(header, task_id)):
+    for _ in range(MAX_CONFLICTS):
+        queued = Queued.read(store, header)
+        if queued.id == task_id and queued.terms.must_run:
             break
-    return True
+        if queued.id != task_id or queued.replace(store, removals(header, task_id)):
+            return True
+    return False

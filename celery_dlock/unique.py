@@ -1,5 +1,6 @@
 """Drops a duplicate when it is sent. When in doubt, send: the worker still excludes."""
 
+import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -97,18 +98,22 @@ class _Send:
     def find_original_or_claim(self) -> str | None:
         """The id of a call that will serve this one, or None once this one may be published."""
         names = [name for call in self._calls for name in queued.names_of(call)]
-        give_up, pause = monotonic() + PUBLISH_WITHIN + 1, 0.001
-        while monotonic() < give_up:
+        give_up, pause, conflicts = monotonic() + PUBLISH_WITHIN + 1, 0.001, 0
+        while monotonic() < give_up and conflicts < queued.MAX_CONFLICTS:
             view = self._store.read(self._key, names)
             if running := self._running_original(view):
                 return running
             found = {call: Queued(self._key, call, view.claims) for call in self._calls}
+            former = found[self._call]
             if original := next(filter(self._is_served_by, found.values()), None):
                 if self._rely_on(original):
                     return original.id
-            elif self._claim(found[self._call]):
-                return None
-            sleep(pause)
+                conflicts += 1
+            elif not former.terms.is_publishing or former.id == self._id:
+                if self._claim(former):
+                    return None
+                conflicts += 1
+            sleep(random.uniform(0, pause))
             pause = min(2 * pause, LONGEST_PAUSE)
         raise TimeoutError
 
@@ -155,8 +160,6 @@ class _Send:
 
     def _claim(self, former: Queued) -> bool:
         """Become the one sender of this call. That lapses soon if we die before the publish."""
-        if former.terms.is_publishing and former.id != self._id:
-            return False
         sending, *_ = names = queued.all_names(self._header)
         self._lifetime = lifetime_of(self._task, self._options, self._due)
         self._epoch = self._store.epoch(self._key)

@@ -171,6 +171,15 @@ def test_an_app_that_has_always_named_its_redis_keeps_the_bare_prefix(redis_serv
         assert redis_server.client.exists(f"dlock:lock:{key}")
 
 
+def test_an_app_that_left_the_borrowed_prefix_long_ago_is_not_refused(redis_server):
+    conf = by_key_prefix(redis_server.url, 1)
+    with store_and_app(**conf) as (before, _):
+        token = take(before)[1]
+    redis_server.client.set("dlock:token", token + 86400 * 10**6)
+    with store_and_app(**conf, dlock_url=redis_server.url) as (after, _):
+        take(after)
+
+
 def test_a_worker_that_would_leave_the_borrowed_prefix_does_not_start(site):
     site.configure(dlock_url=None, broker_transport_options={"global_keyprefix": "shop:"})
     kept, named = f"shop:{site.conf['dlock_prefix']}", {"dlock_url": site.broker.url}

@@ -11,6 +11,7 @@ from test_rolling_deploy import released  # noqa: F401
 from celery_dlock import Lock, TaskSkipped
 from celery_dlock.locking.ids import new_id
 from celery_dlock.locking.keeper import Keeper
+from celery_dlock.stores import open_store
 from celery_dlock.stores.base import Bid, Place
 from celery_dlock.stores.redis import past
 from celery_dlock.stores.redis.pause import Closed
@@ -328,3 +329,31 @@ def test_a_hold_outlasts_a_failover_to_a_replica_that_missed_it(folder, clients)
             old.kill()
 
         keeps_its_key(connect, fail_over)
+
+
+def test_a_connection_that_outlives_its_epoch_closes_the_store_only_once(connect):
+    stores = _, behind_a_proxy = connect(2), connect(2)
+    take(behind_a_proxy, "first")
+    server = behind_a_proxy._client.server(behind_a_proxy._space(""))
+    server._take_census = lambda link: setattr(link, "epoch", server.epoch)
+    server.epoch = "0" * 12 + "-" + "1" * 12
+    until(lambda: {type(ask(store, new_id())) for store in stores} == {int}, 10)
+
+
+def test_a_hold_that_was_taken_away_does_not_come_back_with_a_restart(connect, redis_server):
+    store, operator = connect(30), connect(30)
+    owner, _ = take(store)
+    operator.release("k", owner)
+    redis_server.client.save()
+    redis_server.restart()
+    assert store.renew([("k", owner)]) == {owner: False}
+
+
+def test_all_keys_of_a_shard_share_one_pause(folder, long_pause):
+    with Cluster(folder) as cluster, closing(open_store(cluster.url, {}, "p", 30)) as store:
+        take(store)
+        shard = cluster.owner_of(store._space("k").index)
+        marks = sorted(shard.client.keys("*:epoch"))
+        flush(shard)
+        assert isinstance(ask(store), Closed)
+        assert sorted(shard.client.keys("*:epoch")) == marks != marks[:1]

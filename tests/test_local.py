@@ -230,14 +230,18 @@ def test_errors_survive_pickle_and_json(kind):
 FORK = """
 import os, sys
 from celery import Celery
-from celery_dlock import Lock, key_status
+from celery_dlock import LockedTask, key_status
 
 app = Celery(broker=sys.argv[1])
-with Lock("k"):
+
+@app.task(base=LockedTask, bind=True)
+def forks(self):
     if not os.fork():
         sys.exit()
     os.wait()
-    assert key_status("k").holders
+    assert key_status(self.lock.key).holders
+
+forks()
 """
 
 

@@ -15,7 +15,7 @@ from harness.marks import on_both_stores, on_pools
 from harness.processes import until
 
 texts = st.text(st.characters(exclude_categories=()), max_size=5) | st.sampled_from(
-    ["text", "a b", "a:b", "0" * 32, "f" * 60, "x" * 5000, "wait", "retry", "rejected", "\ud800"]
+    ["text", "a b", "a:b", "0" * 32, "f" * 60, "x" * 101, "wait", "retry", "rejected", "\ud800"]
 )
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | texts
 anything = st.recursive(

@@ -1,5 +1,6 @@
 """`unique=True`: duplicates are dropped when they are sent."""
 
+import json
 import multiprocessing
 import os
 import threading
@@ -15,10 +16,11 @@ from celery.signals import after_task_publish
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
-from celery_dlock import LockedTask, context, promises, revokes
+from celery_dlock import LockedTask, context, promises, revokes, unique
 from celery_dlock import attempt as attempts
 from celery_dlock.delivery import Delivery
-from celery_dlock.stores.base import Claim
+from celery_dlock.headers import read_header
+from celery_dlock.stores.base import ABSENT, Claim
 from harness.app import create_app
 from harness.clusters import Independent
 from harness.marks import on_both_stores, on_rabbitmq
@@ -92,6 +94,32 @@ def test_equal_sends_make_one_message_on_redlock(site, folder):
         for key in range(10):
             assert len(send_at_once(partial(send, key))) == 1
     assert queued(site) == 10
+
+
+def test_redlock_servers_that_disagree_on_a_claim_hold_up_nobody(site, folder, monkeypatch):
+    monkeypatch.setattr(unique, "PUBLISH_WITHIN", 600)
+    with Independent(folder) as group:
+        site.configure(dlock_url=group.url, dlock_lease=60)
+        first = site.send()
+        message = site.broker.client.lindex(site.conf["task_default_queue"], 0)
+        down, odd, _ = group.members
+        until(lambda: all(server.client.keys("*queued-*") for server in group.members))
+        odd.client.set(*odd.client.keys("*terms-*"), f'{{"must_run": true}} {first.id}')
+        down.kill()
+        header = read_header(json.loads(message)["headers"])
+        assert not attempts.queued.withdraw(site.store, header, first.id)
+        assert site.work.apply_async(["k"], countdown=1).id != first.id
+
+
+def test_a_split_vote_on_redlock_leaves_no_claim_behind(site, folder):
+    with Independent(folder) as group:
+        site.configure(dlock_url=group.url)
+        name, (ours, *theirs) = f"{site.conf['dlock_prefix']}:claim:c:k", group.members
+        for server in theirs:
+            server.client.set(name, f"by the rival at {server.port}")
+        assert not site.store.write("k", [Claim("c", "ours", 600)], {"c": ABSENT})
+        until(lambda: not ours.client.exists(name))
+        assert all(server.client.exists(name) for server in theirs)
 
 
 def test_no_send_is_dropped_for_one_whose_publish_then_fails(site, monkeypatch):

@@ -13,7 +13,7 @@ from celery_dlock.errors import StoreUnavailable
 from celery_dlock.headers import read_header
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.ids import new_id
-from celery_dlock.queued import Queued, worker_key
+from celery_dlock.queued import MAX_CONFLICTS, Queued, worker_key
 from celery_dlock.stores.base import Claim, Store
 
 ALIVE_FOR = 2.0
@@ -78,14 +78,17 @@ class Custody:
                 self._unsigned.append(request)
 
     def _sign(self, request: Any) -> bool:
-        """False if it has to be tried again."""
-        queued = Queued.read(self._store, read_header(request.request_dict))
-        if queued.id != request.id:
-            return True
-        self._heartbeat(is_needed=True)
-        if queued.terms.is_publishing or not queued.amend(self._store, worker=self._worker):
-            return False
-        self._signed.append(request)
+        """False if its sender has yet to finish the claims."""
+        for _ in range(MAX_CONFLICTS):
+            queued = Queued.read(self._store, read_header(request.request_dict))
+            if queued.id != request.id:
+                break
+            if queued.terms.is_publishing:
+                return False
+            self._heartbeat(is_needed=True)
+            if queued.amend(self._store, worker=self._worker):
+                self._signed.append(request)
+                break
         return True
 
 

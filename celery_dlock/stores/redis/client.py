@@ -16,6 +16,7 @@ from celery_dlock.stores.redis.server import Server
 from celery_dlock.stores.redis.topology import Cluster, topology_of
 
 FAILOVER_PAUSE = 0.05
+MOVED_AFTER = 3600
 
 
 class Client:
@@ -32,7 +33,7 @@ class Client:
 
     def on(self, space: Space, use: Callable[..., Any], *args: object, patience: float = 0) -> Any:
         """`use(server, *args)`."""
-        if (borrowed := self._borrowed_prefix) and use is not _has_granted:
+        if (borrowed := self._borrowed_prefix) and use is not _last_grant:
             self._refuse_to_leave(borrowed, patience)
         give_up, tries = monotonic() + (patience or self._patience), 0
         while True:
@@ -95,7 +96,12 @@ class Client:
         space = Layout(borrowed, self._topology.buckets).spaces[0]
         # A user that may not read under that prefix has not locked there.
         with suppress(AccessDenied):
-            if self.on(space, _has_granted, space, patience=patience):
+            there, here = (
+                self.on(each, _last_grant, each, patience=patience)
+                for each in (space, self.layout.spaces[0])
+            )
+            # An app that moved long ago has left its last token behind.
+            if there and here < there + MOVED_AFTER:
                 raise self.refusal(
                     f"has had this app's locks under the prefix {borrowed!r}, and with dlock_url "
                     f"they would move to {self.layout.prefix!r}. Set dlock_prefix = {borrowed!r}. "
@@ -131,5 +137,6 @@ class Client:
         self._topology.forget()
 
 
-def _has_granted(server: Server, space: Space) -> bool:
-    return bool(server.command("EXISTS", space.token))
+def _last_grant(server: Server, space: Space) -> float:
+    """In seconds on the server's clock, or 0 if there was none."""
+    return int(server.command("GET", space.token) or 0) / 1e6

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from celery_dlock.errors import StoreUnavailable
@@ -22,6 +23,7 @@ class Scripts:
             for space in client.layout.spaces
         }
         self._needs_greeting = len(self.pasts) > 1
+        self._closed_until: dict[Server, float] = {}
 
     def run(
         self,
@@ -55,6 +57,14 @@ class Scripts:
         if not any(past.epoch for past in self.pasts.values()):
             self.is_closed(self.pasts, each=True)
         self._needs_greeting = len(self.pasts) > 1 and not any(p.epoch for p in self.pasts.values())
+
+    def close_shard(self, space: Space, seconds: float) -> None:
+        """Start the pauses of a shard's other spaces now, or each would cost a caller its own."""
+        server = self._client.server(space)
+        if len(self.pasts) > 1 and monotonic() > self._closed_until.get(server, 0):
+            self._closed_until[server] = monotonic() + seconds
+            shard = self._client.shard(space)
+            self.is_closed([s for s in self.pasts if self._client.shard(s) == shard], each=True)
 
     def is_closed(self, spaces: Iterable[Space], each: bool = False) -> bool:
         """Asks for one of the spaces of each server, or for `each`. Passes over silent servers."""

@@ -66,7 +66,10 @@ class RedisStore(Store):
         if isinstance(reply, str):
             self._renewals.note_grant(owner, reply, label, limit)
             return int(reply)
-        return Closed(reply / 1000) if isinstance(reply, int) else read_view(reply, barriers)
+        if isinstance(reply, int):
+            self._scripts.close_shard(space, reply / 1000)
+            return Closed(reply / 1000)
+        return read_view(reply, barriers)
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         space = self._space(key)

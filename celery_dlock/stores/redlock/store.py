@@ -10,7 +10,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
-from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
+from celery_dlock.stores.base import ABSENT, Bid, Claim, Conditions, Place, Removal, Store, View
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.redis.pause import Closed, wait_out
 from celery_dlock.stores.redis.store import RedisStore
@@ -198,7 +198,14 @@ class RedlockStore(Store):
         def is_written(answers: Answers[bool]) -> bool:
             return sum(answers.values()) >= self._majority
 
-        return is_written(self._ask(lambda store: store.write(key, claims, provided), is_written))
+        if is_written(self._ask(lambda store: store.write(key, claims, provided), is_written)):
+            return True
+        # Left on a minority, a new claim would fail each later write that needs it absent.
+        new = {name for name, value in (provided or {}).items() if value == ABSENT}
+        undo = [Removal(name, value) for name, value, ttl in claims if ttl and name in new]
+        for member in self._members if undo else ():
+            member.submit(partial(member.store.write, key, undo))
+        return False
 
     def read(self, key: str, names: Sequence[str] = ()) -> View:
         views = self._ask(lambda store: store.read(key, names), lambda answers: False)

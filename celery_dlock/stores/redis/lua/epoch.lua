@@ -3,9 +3,10 @@
 -- It takes the last of ARGV and, unless that is empty, the last two of KEYS:
 --   "<awaits replicas> <epoch> <how long the client has known the store, or -1> <pause> <channel>"
 --   the last token
---   the mark, "<epoch> <since> <pause> <last token as found> <last token as raised since>"
+--   the mark, "<epochs> <since> <pause> <last token as found> <last token as raised since>"
 local awaits_replicas, epoch, known_for, pause, channel =
   string.match(table.remove(ARGV), '^(%d) (%S+) (%S+) (%d+) (%S+)')
+local EPOCHS_KEPT = 16
 local mark, mark_key, token_key
 local closed_for = 0
 
@@ -20,7 +21,8 @@ end
 
 local function has_forgotten()
   if not mark.epoch then return known_for ~= '-1' end
-  if mark.epoch ~= epoch then return true end
+  -- A connection can outlive its epoch, as behind a proxy, so each closes the store only once.
+  if not string.find(mark.epoch, epoch, 1, true) then return true end
   -- A process that knew no better has marked the store as new, after this client had met it.
   return mark.pause == '0' and now - mark.since < tonumber(known_for)
 end
@@ -33,7 +35,11 @@ if epoch then
   local closes = has_forgotten()
   if closes or not mark.epoch then
     local found = last_token()
-    mark = {epoch = epoch, since = digits(now), pause = '0', found = found, raised = found}
+    local epochs = mark.epoch or epoch
+    if not string.find(epochs, epoch, 1, true) then
+      epochs = string.sub(epoch .. ',' .. epochs, 1, EPOCHS_KEPT * (#epoch + 1) - 1)
+    end
+    mark = {epoch = epochs, since = digits(now), pause = '0', found = found, raised = found}
     if closes then mark.pause = pause end
     -- A full server lets a script go on writing only if it began with a removal.
     redis.call('DEL', mark_key)
