@@ -54,7 +54,7 @@ def custom_headers(request: Headers) -> Headers:
     # Local calls, message protocol 1 and Sentry keep headers one level down.
     if isinstance(nested := request.get("headers"), dict):
         request = {**nested, **request}
-    names = request.keys() - _CELERYS_OWN
+    names = set(request).difference(_CELERYS_OWN)
     if request.get("lang") in _SENDERS_LANGUAGES:
         names.remove("lang")
     return {n: request[n] for n in names if isinstance(n, str) and request[n] is not None}

@@ -43,7 +43,7 @@ def call_digests(
         key if lock_options.unique == "key" else lock_options.keys.fingerprint(key, args, kwargs)
     )
     call = digest(f"{task.name} {where} {ignored} {arguments}")
-    names = options.keys() - _COMPARED_APART - _NO_PART_OF_THE_CALL
+    names = [n for n in options if n not in _COMPARED_APART and n not in _NO_PART_OF_THE_CALL]
     others = {
         name: options[name]
         for name in names
@@ -54,7 +54,7 @@ def call_digests(
         _notice_other_context(task.name, call, context)
     if context or others:
         call = digest(f"{call} {canonical([others, context])}")
-    return Digests(call, digest(f"{call} delayed"))
+    return Digests(call, f"{call}-delayed")
 
 
 def _notice_other_context(task: str, call: str, context: CallContext) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from celery_dlock.claims import ALIVE, QUEUED, SENDING, TERMS, read_queued
@@ -34,6 +35,12 @@ def terms_claim(call: str, task_id: str, terms: Terms, lifetime: float) -> Claim
     return Claim(f"{TERMS}-{call}", f"{json.dumps(given)} {task_id}", lifetime)
 
 
+@lru_cache(64)
+def _read_terms(text: str) -> Terms:
+    fields = json.loads(text)
+    return Terms(**{name: fields[name] for name in Terms._fields if name in fields})
+
+
 def names_of(call: str) -> list[str]:
     return [f"{QUEUED}-{call}", f"{TERMS}-{call}"]
 
@@ -64,11 +71,9 @@ class Queued:
             self._lifetime = queued.ttl
         if terms:
             text, _, task_id = terms.value.rpartition(" ")
-            fields = json.loads(text)
             # Terms with another id were left by a worker that knows only the `queued` claim.
-            if task_id == self.id or (fields.get("is_publishing") and not queued):
-                self.id = task_id
-                self.terms = Terms(**{n: fields[n] for n in Terms._fields if n in fields})
+            if task_id == self.id or (_read_terms(text).is_publishing and not queued):
+                self.id, self.terms = task_id, _read_terms(text)
 
     @classmethod
     def read(cls, store: Store, header: Header) -> "Queued":
