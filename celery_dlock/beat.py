@@ -5,7 +5,6 @@ from contextvars import ContextVar
 from datetime import datetime, time, timedelta
 from functools import partial
 from time import monotonic
-from traceback import extract_tb
 from typing import Any
 
 from celery import states, uuid
@@ -15,7 +14,7 @@ from celery.schedules import crontab
 from celery_dlock.claims import TICK
 from celery_dlock.context import CallContext, HeaderRules, custom_headers
 from celery_dlock.equality import ROUTING
-from celery_dlock.errors import LockError, TaskSkipped
+from celery_dlock.errors import TaskSkipped, fit_for_a_log
 from celery_dlock.keys import Unstable, canonical, checked_key, digest
 from celery_dlock.locking.events import logger
 from celery_dlock.locking.ids import new_id
@@ -65,7 +64,9 @@ def _send_once(
         is_ours = key not in left_to_others and _take_tick(store, bid, claim)
     except Exception as error:
         logger.warning(
-            "Sending %s without knowing whether another beat has. %s", entry.name, _reason(error)
+            "Sending %s without knowing whether another beat has. %s",
+            entry.name,
+            fit_for_a_log(error),
         )
         return send(entry, *args, **kwargs)
     if not is_ours:
@@ -86,15 +87,8 @@ def _send_once(
             store.release(key, bid.owner, claims)
         except Exception as error:
             logger.warning(
-                "Another beat may send this tick of %s too. %s", entry.name, _reason(error)
+                "Another beat may send this tick of %s too. %s", entry.name, fit_for_a_log(error)
             )
-
-
-def _reason(error: Exception) -> str:
-    """The text of an error that is not ours may quote the entry's arguments."""
-    if isinstance(error, LockError):
-        return str(error)
-    return f"{type(error).__name__} in {extract_tb(error.__traceback__)[-1].name}."
 
 
 def _take_tick(store: Store, bid: Bid, claim: Claim) -> bool:

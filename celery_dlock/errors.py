@@ -1,5 +1,7 @@
 """Every error carries one message and nothing else, so it survives pickle and JSON."""
 
+from traceback import extract_tb
+
 
 class LockError(Exception):
     """The base of every error that this package raises."""
@@ -27,3 +29,11 @@ class AccessDenied(StoreUnavailable):
 
 class ConfigurationError(LockError, ValueError):
     """An option, a setting or an argument cannot be used."""
+
+
+def fit_for_a_log(error: Exception) -> str:
+    """The text of an error that is not ours may quote an argument, so it is left out."""
+    if isinstance(error, LockError):
+        return str(error)
+    where = extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {where.name} ({where.filename}:{where.lineno})."

@@ -1,6 +1,5 @@
 """In the pool: bid for the key, then let Celery run the call, or tell the main process why not."""
 
-import traceback
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from celery.exceptions import Reject, SoftTimeLimitExceeded
 from celery_dlock import internals
 from celery_dlock.attempt import Attempt, under
 from celery_dlock.delivery import Delivery
-from celery_dlock.errors import LockError, StoreUnavailable, TaskSkipped
+from celery_dlock.errors import StoreUnavailable, TaskSkipped, fit_for_a_log
 from celery_dlock.locking.events import logger
 from celery_dlock.policy import Action, Verdict
 from celery_dlock.pool.skip import store_skip, stores_errors
@@ -109,12 +108,7 @@ def _fail_or_put_off(attempt: Attempt, orders: Orders, error: Exception) -> Verd
     """Only a call that has no key is at fault itself. All else may work at the next try."""
     is_callers_fault = not attempt.key and not isinstance(error, _PASSING)
     if orders.launch and not is_callers_fault:
-        if isinstance(error, LockError | SoftTimeLimitExceeded):
-            return Verdict(Action.PUT_OFF, attempt.key, str(error))
-        # Its message may quote an argument.
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        problem = f"{type(error).__name__} in {where.name} ({where.filename}:{where.lineno})."
-        return Verdict(Action.PUT_OFF, attempt.key, problem)
+        return Verdict(Action.PUT_OFF, attempt.key, fit_for_a_log(error))
     is_stalled = isinstance(error, SoftTimeLimitExceeded)
     attempt.error = StoreUnavailable(str(error)) if is_stalled else error
     return None

@@ -109,17 +109,6 @@ class Client:
                 )
         self._borrowed_prefix = ""
 
-    def post(
-        self,
-        name: str,
-        space: Space,
-        keys: Sequence[str],
-        args: Sequence[Argument],
-        then: Callable[[], object],
-        patience: float,
-    ) -> None:
-        self.on(space, Server.post, name, (space.index, *keys), args, then, patience=patience)
-
     def server(self, space: Space) -> Server:
         server: Server = self.on(space, lambda server: server)
         return server

@@ -48,8 +48,8 @@ class Scripts:
         then: Callable[[], object],
         patience: float,
     ) -> None:
-        keys, args = (*keys, space.token, space.mark), (*args, self.pasts[space])
-        self._client.post(name, space, keys, args, then, patience)
+        keys, args = (space.index, *keys, space.token, space.mark), (*args, self.pasts[space])
+        self._client.on(space, Server.post, name, keys, args, then, patience=patience)
 
     def greet(self) -> None:
         """Meet every space once, so that a loss is noticed also in one that we have not used."""
