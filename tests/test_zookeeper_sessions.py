@@ -65,3 +65,14 @@ def test_workers_that_outlive_a_wipe_grant_nothing_until_the_holder_has_stopped(
         assert site.send().get(60)
         assert site.seen("lost")
         assert site.most_at_once() == 1
+
+
+def test_a_session_outlives_a_request_that_is_never_answered(zookeeper_server):
+    with closing(open_store(zookeeper_server.url, {}, "skipped", 10)) as store:
+        owner, _ = take(store)
+        connection = store._client._connection
+        write = connection._write
+        connection._write = lambda *_: setattr(connection, "_write", write)
+        store._client.exists_async("/")
+        assert [holder.owner for holder in store.read("k").holders] == [owner]
+        assert store.renew([("k", owner)]) == {owner: True}

@@ -146,8 +146,11 @@ class Keeper:
     def _sweep_forever(self) -> None:
         self._sweeper.wait(self.store.lease * SWEEP_EVERY)
         while not self._closed:
-            with suppress(StoreUnavailable):
+            try:
                 self.store.sweep()
+            except Exception as error:
+                if not isinstance(error, StoreUnavailable):
+                    logger.exception("The lock sweeper failed, and carries on.")
             self._sweeper.wait(self.store.lease * SWEEP_EVERY)
 
     def _renew_forever(self) -> None:

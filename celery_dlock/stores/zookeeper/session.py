@@ -70,6 +70,7 @@ class Session:
         self._heard_at = self._clock_offset = 0.0
         self.client.add_listener(self._on_state)
         self._observe_handshake()
+        self._reconnect_on_skipped_answer()
 
     def _observe_handshake(self) -> None:
         # kazoo keeps both the negotiated timeout and a refused certificate to itself.
@@ -96,6 +97,17 @@ class Session:
             return read_timeout, connect_timeout
 
         self.client._connection._connect = observed
+
+    def _reconnect_on_skipped_answer(self) -> None:
+        """A server that skips a request's answer would otherwise end kazoo's thread for good."""
+        read = self.client._connection._read_response
+
+        def read_in_order(header: Any, *args: object) -> Any:
+            if not self.client._pending or self.client._pending[0][2] != header.xid:
+                raise exceptions.ConnectionDropped("the server skipped a request")
+            return read(header, *args)
+
+        self.client._connection._read_response = read_in_order
 
     def _on_state(self, state: str) -> None:
         self.generation += 1
