@@ -57,9 +57,8 @@ def _decide_at_once(
 
     def publish_as(task_id: str, header: Header) -> None:
         nonlocal result
-        result = publish_with(
-            header, task_id, publish, args, kwargs, **options | {"task_id": task_id}
-        )
+        options["task_id"] = task_id
+        result = publish_with(header, task_id, publish, args, kwargs, **options)
 
     headers = custom_headers(options.get("headers") or {})
     return send_once(task, args, kwargs, options, headers, publish_as), result
@@ -92,11 +91,8 @@ def _decide_at_publish(
         ours = {"task_id": task_id, "producer": InterceptingProducer(producer, intercept)}
         result = publish(args, kwargs, **options | ours)
     # Whoever collects a task's children would wait for ever for one that was not sent.
-    if (
-        original
-        and (parent := app.current_worker_task)
-        and parent.request.children[-1:] == [result]
-    ):
+    parent = app.current_worker_task
+    if original and parent and parent.request.children[-1:] == [result]:
         parent.request.children.pop()
     return original, result
 
@@ -113,9 +109,8 @@ def _send_retry(
     header = Header(attempt.delivery.header.send, policy=attempt.delivery.header.policy)
     result = publish_with(header, attempt.delivery.id, publish, args, kwargs, **options)
     try:
-        same_key = (
-            attempt.options.keys.key(args, kwargs, attempt.delivery.custom_headers) == attempt.key
-        )
+        headers = attempt.delivery.custom_headers
+        same_key = attempt.options.keys.key(args, kwargs, headers) == attempt.key
     except ConfigurationError:
         same_key = False
     due = due_of(attempt.task, options)
