@@ -61,8 +61,7 @@ def soak(
         traffic.stop()
         traffic.wait_for()
 
-        # ZooKeeper has no expiry, and the workers' sweep takes longer the more there is.
-        left = leftovers(group, name, patience=30 + traffic.runs / 300)
+        left = leftovers(group, name, patience=30)
         survivors = [p.pid for worker in workers for p in (worker, *worker.children())]
         history.note("closing", leftovers=left, survivors=survivors)
         # Ended one by one, the last would be handed what the first had yet to acknowledge.

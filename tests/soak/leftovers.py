@@ -10,12 +10,14 @@ from kazoo.client import KazooClient
 
 from harness.clusters import Ensemble, SentinelGroup
 
+LONGEST_SWEEP = 600
+
 
 def leftovers(group, prefix, patience):
     """The names of all else that is there now, and still there after `patience` seconds."""
     kind = _in_zookeeper if isinstance(group, Ensemble) else _in_redis
-    give_up = time.monotonic() + patience
     with kind(group, prefix) as (names, exists):
+        give_up = time.monotonic() + patience
         while names and time.monotonic() < give_up:
             if exists(names[-1]):
                 time.sleep(0.1)
@@ -51,10 +53,20 @@ def _in_zookeeper(group, prefix):
                 request.wait()
                 if request.successful() and not _is_live_record(path, *request.get()):
                     found.append(path)
+        _wait_for_a_sweep(client, [path for path in found if "/claims/" in path])
         yield found, client.exists
     finally:
         client.stop()
         client.close()
+
+
+def _wait_for_a_sweep(client, claims):
+    """ZooKeeper has no expiry. A lapsed claim of our own shows when a sweep has come by."""
+    give_up = time.monotonic() + LONGEST_SWEEP
+    buckets = {path.rpartition("/")[0] for path in claims}
+    for marker in [client.create(f"{b}/marker:k", b"1 lapsed", makepath=True) for b in buckets]:
+        while client.exists(marker) and time.monotonic() < give_up:
+            time.sleep(0.1)
 
 
 def _children(client, path):
