@@ -51,10 +51,10 @@ def command_line(url: str, folder: Path, *arguments: str) -> float:
 def crowd(url: str, keys: int) -> Iterator[None]:
     # Imported late, like every contender: it adds a header to all that its process sends.
     from celery_dlock.stores import open_store
-    from celery_dlock.stores.base import Bid
+    from celery_dlock.stores.base import AcquireRequest
 
     with closing(open_store(url, {}, "dlock", 3600)) as store, ThreadPoolExecutor(16) as threads:
-        bids = [Bid(f"crowd-{number}", "owner") for number in range(keys)]
+        bids = [AcquireRequest(f"crowd-{number}", "owner") for number in range(keys)]
         list(threads.map(store.acquire, bids))
         yield
 

@@ -1,6 +1,6 @@
 """The kinds of claims that the task layer makes, and their values. See docs/formats.md."""
 
-from celery_dlock.locking.label import Label, read_label
+from celery_dlock.leases.label import Label, read_label
 from celery_dlock.stores.base import Claim
 
 # A claim's name is its kind, and perhaps a dash and what it is about.

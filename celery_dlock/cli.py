@@ -12,14 +12,15 @@ from typing import Any
 import click
 from celery import Celery
 
-from celery_dlock import internals, promises
+from celery_dlock import internals
 from celery_dlock.claims import CLOSED, DONE, QUEUED, RETRY, SENDING, TICK, kind_of
+from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import LockError
+from celery_dlock.features import revocation as promises
 from celery_dlock.keys import checked_key
+from celery_dlock.leases.ids import new_id
+from celery_dlock.leases.label import name_of
 from celery_dlock.lock import Lock
-from celery_dlock.locking.ids import new_id
-from celery_dlock.locking.label import name_of
-from celery_dlock.runtime import runtime_of
 from celery_dlock.status import KeyStatus, all_keys, status_of
 from celery_dlock.stores.base import Removal
 from celery_dlock.task import check_tasks
@@ -77,7 +78,7 @@ def release(key: str, yes: bool) -> None:
     Its holder gets LockLost at its next renewal, and runs on until then.
     """
     with _app() as app:
-        store, key = runtime_of(app).keeper.store, checked_key(key)
+        store, key = runtime_of(app).leases.store, checked_key(key)
         view = dict(store.survey(only=key)).get(key)
         barriers = [n for n in (view.claims if view else ()) if kind_of(n) != DONE]
         if not view or not (view.holders or barriers):
@@ -98,15 +99,15 @@ def check() -> None:
     with _app() as app:
         app.loader.import_default_modules()
         check_tasks(app)
-        settings, keeper = runtime_of(app)
-        click.echo(f"store       {keeper.store.address}\nprefix      {settings.prefix}")
-        weaknesses, times = keeper.store.weaknesses(), []
+        settings, leases = runtime_of(app)
+        click.echo(f"store       {leases.store.address}\nprefix      {settings.prefix}")
+        weaknesses, times = leases.store.weaknesses(), []
         for _ in range(5):
             started = perf_counter()
             with Lock(f"dlock-check:{new_id()}", app=app):
                 pass
             times.append(perf_counter() - started)
-        click.echo(f"lease       {keeper.store.lease:g} s")
+        click.echo(f"lease       {leases.store.lease:g} s")
     click.echo(f"round trip  {median(times) * 1000:.2f} ms to take and release a lock")
     for weakness in weaknesses:
         click.echo(f"warning     {weakness}")

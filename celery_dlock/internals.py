@@ -1,6 +1,6 @@
 """Where we touch the private names of Celery and kombu, or patch them.
 
-tests/test_internals.py pins these on the oldest and the newest Celery, but for `hand_back`,
+tests/workers/test_internals.py pins these on the oldest and the newest Celery, but for `hand_back`,
 `survive_lost_redis`, `validates_models`, `current_app` and those about binding a task, which tests
 of their effect pin.
 What only a worker needs is imported where it is used, to spare the senders.

@@ -5,18 +5,19 @@ from types import TracebackType
 
 from celery import Celery
 
-from celery_dlock import internals, values
+from celery_dlock import internals
+from celery_dlock.config import values
+from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import LockError
 from celery_dlock.keys import checked_key
-from celery_dlock.locking.blocking import Turns
-from celery_dlock.locking.events import emit
-from celery_dlock.locking.hold import Hold, held_here
-from celery_dlock.locking.ids import new_id
-from celery_dlock.locking.keeper import Keeper
-from celery_dlock.locking.label import write_label
+from celery_dlock.leases.blocking import Turns
+from celery_dlock.leases.events import emit
+from celery_dlock.leases.hold import Hold, held_here
+from celery_dlock.leases.ids import new_id
+from celery_dlock.leases.label import write_label
+from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.obstacles import describe
-from celery_dlock.runtime import runtime_of
-from celery_dlock.stores.base import Bid
+from celery_dlock.stores.base import AcquireRequest
 
 
 class Lock:
@@ -29,29 +30,29 @@ class Lock:
         self.key = checked_key(key)
         self._app = app
         self._limit = values.count("limit", limit)
-        self._taken: list[tuple[Keeper, Hold]] = []
+        self._taken: list[tuple[LeaseManager, Hold]] = []
         self._latest: Hold | None = None
 
     def acquire(self, blocking: bool = True, timeout: float | timedelta | None = None) -> bool:
         """Take the key, and tell whether that worked. Raises StoreUnavailable in an outage."""
         patience = None if timeout is None else values.seconds("timeout", timeout)
-        keeper = runtime_of(self._app or internals.current_app()).keeper
-        hold = keeper.reenter(self.key) or self._take(keeper, patience if blocking else 0)
+        leases = runtime_of(self._app or internals.current_app()).leases
+        hold = leases.reenter(self.key) or self._take(leases, patience if blocking else 0)
         if hold:
-            self._taken.append((keeper, hold))
+            self._taken.append((leases, hold))
             self._latest = hold
         return hold is not None
 
-    def _take(self, keeper: Keeper, timeout: float | None) -> Hold | None:
-        bid = Bid(self.key, new_id(), self._limit, write_label())
-        answer = keeper.acquire(bid)
+    def _take(self, leases: LeaseManager, timeout: float | None) -> Hold | None:
+        bid = AcquireRequest(self.key, new_id(), self._limit, write_label())
+        answer = leases.acquire(bid)
         if isinstance(answer, Hold):
             return answer
         emit("contended", self.key, "", "", reason=describe(answer))
-        with Turns(keeper.line, self.key, self._limit, timeout) as turns:
+        with Turns(leases.wait_queue, self.key, self._limit, timeout) as turns:
             while turns.wait():
                 bid = bid._replace(owner=new_id(), rank=turns.rank)
-                if isinstance(answer := keeper.acquire(bid, waited=turns.waited), Hold):
+                if isinstance(answer := leases.acquire(bid, waited=turns.waited), Hold):
                     return answer
         return None
 
@@ -63,11 +64,11 @@ class Lock:
         if not (taken := self._mine()):
             raise LockError(f"This thread has not acquired {self.key!r} with this Lock.")
         self._taken.remove(taken)
-        keeper, hold = taken
-        keeper.release(hold)
+        leases, hold = taken
+        leases.release(hold)
         return hold
 
-    def _mine(self) -> tuple[Keeper, Hold] | None:
+    def _mine(self) -> tuple[LeaseManager, Hold] | None:
         here = held_here()
         return next((t for t in self._taken.copy() if here.get((t[0], self.key)) is t[1]), None)
 

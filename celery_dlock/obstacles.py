@@ -1,13 +1,13 @@
 """Words for whatever is in a call's way."""
 
 from celery_dlock.claims import CLOSED, RETRY, kind_of, signer_of
-from celery_dlock.locking.label import name_of, read_label
-from celery_dlock.stores.base import View
+from celery_dlock.leases.label import name_of, read_label
+from celery_dlock.stores.base import Snapshot
 
 IN_LINE = "others are in line for it"
 
 
-def describe(view: View) -> str:
+def describe(view: Snapshot) -> str:
     for name, claim in view.claims.items():
         if kind_of(name) == RETRY:
             return f"kept for the retry of {signer_of(claim)[1].id}"

@@ -4,7 +4,7 @@ from time import time_ns
 from typing import Any
 
 from celery_dlock.errors import ConfigurationError
-from celery_dlock.locking.events import SIGNALS, LockEvent
+from celery_dlock.leases.events import SIGNALS, LockEvent
 
 try:
     from opentelemetry import metrics, trace

@@ -7,7 +7,8 @@ from time import monotonic
 
 from celery import Celery
 
-from celery_dlock import native, promises
+from celery_dlock.compat import threads
+from celery_dlock.features import revocation as promises
 
 PATIENCE = 0.25
 
@@ -16,7 +17,7 @@ class _Pending:
     def __init__(self) -> None:
         self.apps: dict[str, Celery] = {}
         """By task id."""
-        self._mutex = native.mutex()
+        self._mutex = threads.mutex()
         self._done = threading.Event()
         self._wait_until = 0.0
 

@@ -1,6 +1,6 @@
 """Celery-style signals. Each sends `event`, a LockEvent, with the task's name as `sender`."""
 
-from celery_dlock.locking.events import SIGNALS, LockEvent
+from celery_dlock.leases.events import SIGNALS, LockEvent
 
 __all__ = [
     "LockEvent",

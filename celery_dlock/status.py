@@ -20,12 +20,12 @@ from celery_dlock.claims import (
     read_queued,
     signer_of,
 )
-from celery_dlock.delivery import Delivery
+from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import checked_key
-from celery_dlock.locking.label import read_label
-from celery_dlock.runtime import runtime_of
-from celery_dlock.stores.base import Claim, Holder, View
+from celery_dlock.leases.label import read_label
+from celery_dlock.messages.delivery import Delivery
+from celery_dlock.stores.base import Claim, Holder, Snapshot
 from celery_dlock.task import LockedTask
 
 _BOOKKEEPING = (POINTER, TERMS, ALIVE, REVOKED)
@@ -75,7 +75,7 @@ def key_status(call: Signature | str, *, app: Celery | None = None) -> KeyStatus
     if not isinstance(call, str):
         options = call.type.lock_options
         names = [name for name in (options.retry_claim, options.closed_claim) if name]
-    return status_of(key, runtime_of(app).keeper.store.read(key, names))
+    return status_of(key, runtime_of(app).leases.store.read(key, names))
 
 
 def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
@@ -88,12 +88,12 @@ def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
 
 
 def all_keys(app: Celery) -> Iterator[KeyStatus]:
-    for key, view in runtime_of(app).keeper.store.survey():
+    for key, view in runtime_of(app).leases.store.survey():
         if (status := status_of(key, view)).claims or view.holders or view.line:
             yield status
 
 
-def status_of(key: str, view: View) -> KeyStatus:
+def status_of(key: str, view: Snapshot) -> KeyStatus:
     places = [read_label(label) for label in view.line]
     waiters = [
         WaiterStatus(task or None, id or None, place.host, place.pid)

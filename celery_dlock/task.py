@@ -8,13 +8,16 @@ from typing import Any, Literal, cast
 from celery import Celery, Task
 from celery.exceptions import OperationalError, Reject
 
-from celery_dlock import bases, internals, local, sending, wiring
-from celery_dlock.attempt import current
+from celery_dlock import internals, wiring
+from celery_dlock.compat import task_classes as bases
+from celery_dlock.config.options import Options, read_options
+from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import ConfigurationError, LockLost
-from celery_dlock.locking.hold import Hold
-from celery_dlock.options import Options, read_options
-from celery_dlock.pool.trace import locked_tracer
-from celery_dlock.runtime import runtime_of
+from celery_dlock.execution import inline as local
+from celery_dlock.execution import sending
+from celery_dlock.execution.attempt import current
+from celery_dlock.execution.pool import locked_tracer
+from celery_dlock.leases.hold import Hold
 
 _APPLY = ("link", "link_error", "task_id", "retries", "throw", "logfile", "loglevel", "headers")
 _APPLY_ASYNC = ("task_id", "producer", "link", "link_error", "shadow")
@@ -134,7 +137,7 @@ def check_tasks(app: Celery) -> None:
     """Raise ConfigurationError for the first locked task whose options cannot be used."""
     for task in app.tasks.values():
         if isinstance(task, LockedTask):
-            limit, store = task.lock_options.limit, runtime_of(app).keeper.store
+            limit, store = task.lock_options.limit, runtime_of(app).leases.store
             try:
                 store.check_limit(limit)
             except ConfigurationError as error:

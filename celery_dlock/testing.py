@@ -6,15 +6,15 @@ from types import TracebackType
 
 from celery.canvas import Signature
 
-from celery_dlock import runtime
-from celery_dlock.context import ANY_CONTEXT
+from celery_dlock.config import runtime
 from celery_dlock.errors import LockError, StoreUnavailable
-from celery_dlock.locking.hold import Hold
-from celery_dlock.locking.ids import new_id
-from celery_dlock.locking.keeper import Keeper
-from celery_dlock.locking.label import write_label
+from celery_dlock.leases.hold import Hold
+from celery_dlock.leases.ids import new_id
+from celery_dlock.leases.label import write_label
+from celery_dlock.leases.manager import LeaseManager
+from celery_dlock.messages.context import ANY_CONTEXT
 from celery_dlock.status import resolve
-from celery_dlock.stores.base import Bid, View
+from celery_dlock.stores.base import AcquireRequest, Snapshot
 from celery_dlock.stores.memory import MemoryStore
 
 __all__ = ["FakeLocks"]
@@ -28,11 +28,11 @@ class _FallibleStore(MemoryStore):
 
     is_down = False
 
-    def acquire(self, bid: Bid) -> int | View:
+    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
         self._answer()
         return super().acquire(bid)
 
-    def read(self, key: str, names: Sequence[str] = ()) -> View:
+    def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         self._answer()
         return super().read(key, names)
 
@@ -52,17 +52,17 @@ class FakeLocks:
 
     def __init__(self) -> None:
         self._store = _FallibleStore(LEASE)
-        self._keeper = Keeper(self._store)
+        self._leases = LeaseManager(self._store)
 
     def __enter__(self) -> "FakeLocks":
-        self._outer, runtime.stand_in = runtime.stand_in, self._keeper
+        self._outer, runtime.stand_in = runtime.stand_in, self._leases
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         runtime.stand_in = self._outer
-        self._keeper.close()
+        self._leases.close()
 
     @contextmanager
     def held(self, call: Signature | str) -> Iterator[None]:
@@ -70,7 +70,7 @@ class FakeLocks:
         key = resolve(call, None)[1]
         limit = 1 if isinstance(call, str) else call.type.lock_options.limit
         label = write_label("a test", "other", context=ANY_CONTEXT)
-        bids = [Bid(key, new_id(), limit, label) for _ in range(limit)]
+        bids = [AcquireRequest(key, new_id(), limit, label) for _ in range(limit)]
         try:
             if not all(isinstance(self._store.acquire(bid), int) for bid in bids):
                 raise LockError(f"{key!r} is held already.")
@@ -86,8 +86,8 @@ class FakeLocks:
             raise LockError(f"Nobody holds {key!r}, so nobody can lose it.")
         for owner in owners:
             self._store.release(key, owner)
-        self._keeper.renew()
-        self._keeper.interrupt_lost()
+        self._leases.renew()
+        self._leases.interrupt_lost()
 
     @contextmanager
     def outage(self) -> Iterator[None]:

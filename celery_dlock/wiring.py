@@ -5,7 +5,9 @@ from weakref import WeakSet
 
 from celery import Celery, signals
 
-from celery_dlock import beat, internals, promises, revokes
+from celery_dlock import internals, revokes
+from celery_dlock.features import beat
+from celery_dlock.features import revocation as promises
 
 _apps: WeakSet[Celery] = WeakSet()
 
@@ -30,7 +32,7 @@ def _free_revoked(app: Celery, task_ids: list[str]) -> None:
 
 
 def _join_supervisor(**_: object) -> None:
-    from celery_dlock.pool import child
+    from celery_dlock.prefork import child
 
     child.join()
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from celery_dlock import native
+from celery_dlock.compat import threads
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.base import Store
 
@@ -21,8 +21,8 @@ def open_store(url: str, options: Mapping[str, Any], prefix: str, lease: float) 
     """The store at `url`. It connects when it is first used."""
     create = partial(_create, url.strip(), options, prefix, lease)
     store = create()
-    if store.has_threads and native.is_green():
-        from celery_dlock.stores.relay import ShelteredStore
+    if store.has_threads and threads.is_green():
+        from celery_dlock.stores.proxy import ShelteredStore
 
         return ShelteredStore(store, create)
     return store

@@ -24,7 +24,7 @@ ABSENT = ""
 """As a condition: there is no claim of that name."""
 
 
-class Bid(NamedTuple):
+class AcquireRequest(NamedTuple):
     """A request for a hold. An owner id serves for one bid, which may be repeated."""
 
     key: str
@@ -39,7 +39,7 @@ class Bid(NamedTuple):
     """Written if the bid is granted."""
 
 
-class Place(NamedTuple):
+class QueueEntry(NamedTuple):
     """A waiter in a key's line. Ranks are unique and sort as text; the lowest goes first."""
 
     key: str
@@ -58,7 +58,7 @@ class Holder(NamedTuple):
     """None where the store cannot tell."""
 
 
-class View(NamedTuple):
+class Snapshot(NamedTuple):
     """What a key looks like: `line` has the labels of its places, first to last."""
 
     holders: list[Holder]
@@ -86,7 +86,7 @@ class Store(ABC):
     """The client has threads of its own, which gevent would turn into greenlets."""
 
     @abstractmethod
-    def acquire(self, bid: Bid) -> int | View:
+    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
         """The token of the new hold, or what stands in its way."""
 
     @abstractmethod
@@ -109,7 +109,7 @@ class Store(ABC):
         """A number that is higher than those given out before for this key, for making ranks."""
 
     @abstractmethod
-    def stand(self, place: Place) -> float:
+    def stand(self, place: QueueEntry) -> float:
         """Take or renew a place. 0 if it is its turn, else how soon that may come unannounced."""
 
     @abstractmethod
@@ -128,11 +128,11 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def read(self, key: str, names: Sequence[str] = ()) -> View:
+    def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         """A key's holders and line, and those of the named claims that exist."""
 
     @abstractmethod
-    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         """Every key in use, or only that one, with all its claims. Reads in small steps."""
 
     @abstractmethod

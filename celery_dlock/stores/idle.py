@@ -7,7 +7,7 @@ from importlib import import_module
 from time import monotonic
 from typing import Generic, Protocol, TypeVar
 
-from celery_dlock import native
+from celery_dlock.compat import threads
 
 MAX_IDLE = 64
 TRIM_AFTER = 5.0
@@ -28,8 +28,8 @@ class Idle(Generic[T]):
 
     def __init__(self, create: Callable[[], T]) -> None:
         self._create = create
-        self._domain = native.socket_domain()
-        self._is_green = native.is_green()
+        self._domain = threads.socket_domain()
+        self._is_green = threads.is_green()
         self._idle: defaultdict[int, list[tuple[float, T]]] = defaultdict(list)
         self._timers: set[int] = set()
 

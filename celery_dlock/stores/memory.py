@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import monotonic, time_ns
 
-from celery_dlock import native
+from celery_dlock.compat import threads
 from celery_dlock.stores.base import (
     ABSENT,
-    Bid,
+    AcquireRequest,
     Claim,
     Conditions,
     Holder,
-    Place,
+    QueueEntry,
+    Snapshot,
     Store,
-    View,
     admits,
 )
 from celery_dlock.stores.inboxes import Inboxes
@@ -34,7 +34,7 @@ class _Key:
 
     now: float = 0
     holds: dict[str, _Hold] = field(default_factory=dict)
-    places: dict[str, tuple[Place, float]] = field(default_factory=dict)
+    places: dict[str, tuple[QueueEntry, float]] = field(default_factory=dict)
     claims: dict[str, tuple[str, float]] = field(default_factory=dict)
 
     def advance(self) -> bool:
@@ -61,13 +61,13 @@ class _Key:
     def value_of(self, name: str) -> str:
         return claim.value if (claim := self.find([name]).get(name)) else ABSENT
 
-    def view(self, names: Sequence[str]) -> View:
+    def view(self, names: Sequence[str]) -> Snapshot:
         holders = [
             Holder(owner, hold.label, hold.token, self.now - hold.since, hold.deadline - self.now)
             for owner, hold in self.holds.items()
         ]
         line = [self.places[rank][0].label for rank in sorted(self.places)]
-        return View(holders, line, self.find(names))
+        return Snapshot(holders, line, self.find(names))
 
 
 class MemoryStore(Store):
@@ -77,7 +77,7 @@ class MemoryStore(Store):
     def __init__(self, lease: float) -> None:
         self.lease = lease
         self._keys: dict[str, _Key] = {}
-        self._mutex = native.mutex()
+        self._mutex = threads.mutex()
         self._inboxes: Inboxes[str] = Inboxes()
         self._last_ticket = 0
 
@@ -102,7 +102,7 @@ class MemoryStore(Store):
         self._last_ticket = max(self._last_ticket + 1, time_ns() // 1000)
         return self._last_ticket
 
-    def acquire(self, bid: Bid) -> int | View:
+    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
         with self._open(bid.key, announce=bool(bid.rank)) as state:
             if bid.owner not in state.holds:
                 if state.find(bid.barriers) or not state.admits(bid.limit, bid.rank):
@@ -136,7 +136,7 @@ class MemoryStore(Store):
         with self._open(""):
             return self._next_ticket()
 
-    def stand(self, place: Place) -> float:
+    def stand(self, place: QueueEntry) -> float:
         with self._open(place.key) as state:
             state.places[place.rank] = (place, state.now + self.lease)
             if state.admits(place.limit, place.rank):
@@ -158,11 +158,11 @@ class MemoryStore(Store):
             state.write(claims)
             return True
 
-    def read(self, key: str, names: Sequence[str] = ()) -> View:
+    def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         with self._open(key) as state:
             return state.view(names)
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         for key in [only] if only else list(self._keys):
             with self._open(key) as state:
                 view = state.view(list(state.claims))

@@ -9,13 +9,13 @@ from typing import Any
 from kombu.serialization import registry
 
 from celery_dlock import internals
-from celery_dlock.context import custom_headers, restore_custom_headers
-from celery_dlock.delivery import has_dependents
-from celery_dlock.headers import publish_with, read_header, rejections
-from celery_dlock.locking.line import Waiter, rank_like
-from celery_dlock.options import Options
-from celery_dlock.pool.trace import ORDERS, Orders
-from celery_dlock.producers import InterceptingProducer, Outgoing
+from celery_dlock.config.options import Options
+from celery_dlock.execution.pool import ORDERS, Orders
+from celery_dlock.leases.wait_queue import Waiter, rank_like
+from celery_dlock.messages.context import custom_headers, restore_custom_headers
+from celery_dlock.messages.delivery import has_dependents
+from celery_dlock.messages.header import publish_with, read_header, rejections
+from celery_dlock.messages.outgoing import InterceptingProducer, Outgoing
 
 
 class Call:

@@ -16,10 +16,10 @@ from typing import Any
 from weakref import finalize
 
 from celery_dlock import internals
-from celery_dlock.locking.events import logger
-from celery_dlock.locking.ids import new_id
-from celery_dlock.pool import starts
-from celery_dlock.pool.starts import NOTE_SIZE
+from celery_dlock.leases.events import logger
+from celery_dlock.leases.ids import new_id
+from celery_dlock.prefork import starts
+from celery_dlock.prefork.starts import NOTE_SIZE
 
 
 class Loop:

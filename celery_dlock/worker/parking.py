@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from celery_dlock import internals
-from celery_dlock.locking.line import Line, Waiter
+from celery_dlock.leases.wait_queue import Waiter, WaitQueue
 from celery_dlock.worker.call import Call
 from celery_dlock.worker.prefetch import Prefetch
 
@@ -16,7 +16,9 @@ class Parking:
     uncontended call costs nothing more. Later ones keep out of the line until it has returned.
     """
 
-    def __init__(self, line: Line, prefetch: Prefetch, on_turn: Callable[[Call], None]) -> None:
+    def __init__(
+        self, line: WaitQueue, prefetch: Prefetch, on_turn: Callable[[Call], None]
+    ) -> None:
         self._line = line
         self._prefetch = prefetch
         self._on_turn = on_turn

@@ -7,15 +7,16 @@ from weakref import WeakKeyDictionary
 
 from celery import Celery, bootsteps, signals
 
-from celery_dlock import internals, promises
+from celery_dlock import internals
+from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
-from celery_dlock.locking.events import logger
-from celery_dlock.locking.interrupt import accept_signals
-from celery_dlock.runtime import runtime_of
+from celery_dlock.features import revocation as promises
+from celery_dlock.features.unique.custody import Custody
+from celery_dlock.leases.events import logger
+from celery_dlock.leases.interrupt import accept_signals
+from celery_dlock.prefork.supervisor import Supervisor
 from celery_dlock.task import LockedTask, check_tasks
-from celery_dlock.worker.custody import Custody
-from celery_dlock.worker.gate import Gate
-from celery_dlock.worker.supervisor import Supervisor
+from celery_dlock.worker.admission import Gate
 
 _gates: WeakKeyDictionary[Celery, Gate] = WeakKeyDictionary()
 
@@ -26,10 +27,10 @@ class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, worker: Any, **kwargs: Any) -> None:
         _refuse_eventlet(worker.pool_cls)
         check_tasks(worker.app)
-        self._settings, self._keeper = runtime_of(worker.app)
+        self._settings, self._leases = runtime_of(worker.app)
         self._supervisor: Supervisor | None = None
         try:
-            self._weaknesses = self._keeper.store.weaknesses()
+            self._weaknesses = self._leases.store.weaknesses()
         except AccessDenied:
             raise
         except StoreUnavailable as error:
@@ -41,11 +42,11 @@ class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
         return True
 
     def start(self, worker: Any) -> None:
-        store, prefix = self._keeper.store, self._settings.prefix
+        store, prefix = self._leases.store, self._settings.prefix
         logger.info("Locks are in %s, prefix %r, lease %g s.", store.address, prefix, store.lease)
         for weakness in self._weaknesses:
             logger.warning("%s", weakness)
-        self._keeper.start()
+        self._leases.start()
         accept_signals()
         self._gate = _gates[worker.app] = Gate(worker.consumer)
         if internals.forks(worker.pool_cls):
@@ -71,7 +72,7 @@ class Admission(bootsteps.StartStopStep):  # type: ignore[misc]
     def start(self, consumer: Any) -> None:
         internals.survive_lost_redis(consumer)
         _gates[consumer.app].connect()
-        self._custody = Custody(runtime_of(consumer.app).keeper.store)
+        self._custody = Custody(runtime_of(consumer.app).leases.store)
         signals.task_received.connect(self._custody.receive, sender=consumer, weak=False)
 
     def stop(self, consumer: Any) -> None:

@@ -19,7 +19,8 @@ from pytest_celery import (
     CeleryWorkerCluster,
 )
 
-from celery_dlock import Lock, key_status, runtime
+from celery_dlock import Lock, key_status
+from celery_dlock.config import runtime
 from harness.app import create_app
 from harness.observer import Observer
 from harness.processes import Process, until
@@ -77,7 +78,7 @@ class Site(Observer):
 
     @property
     def store(self):
-        return runtime.runtime_of(self.app).keeper.store
+        return runtime.runtime_of(self.app).leases.store
 
     def celery(self, *arguments, ready_text="", env=None, **settings):
         """Launch a celery command, perhaps with settings of its own."""

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from celery_dlock.locking.ids import new_id
+from celery_dlock.leases.ids import new_id
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import ABSENT, Bid, Claim, Place, Removal, View
+from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, QueueEntry, Removal, Snapshot
 from harness.processes import until
 
 AWKWARD_KEYS = ["a/b", ".", "..", "%.", "a b\n", "ключ🔑", "{x}", "*?[", "a:b:c", "\0", "zookeeper"]
@@ -28,14 +28,14 @@ def clients_of(url, options=None):
 
 
 def take(store, key="k", **fields):
-    bid = Bid(key, new_id(), **fields)
+    bid = AcquireRequest(key, new_id(), **fields)
     token = store.acquire(bid)
     assert isinstance(token, int), token
     return bid.owner, token
 
 
 def is_refused(store, key="k", **fields):
-    return isinstance(store.acquire(Bid(key, new_id(), **fields)), View)
+    return isinstance(store.acquire(AcquireRequest(key, new_id(), **fields)), Snapshot)
 
 
 def hear(store, inbox):
@@ -49,7 +49,7 @@ class StoreSuite:
 
     def test_a_held_key_is_refused_with_its_holder(self, store):
         owner, token = take(store, label="a label")
-        (holder,) = store.acquire(Bid("k", new_id())).holders
+        (holder,) = store.acquire(AcquireRequest("k", new_id())).holders
         assert (holder.owner, holder.label) == (owner, "a label")
         assert holder.token <= token
         assert not is_refused(store, "another")
@@ -64,7 +64,7 @@ class StoreSuite:
         assert not is_refused(store)
 
     def test_a_repeated_bid_is_granted_once(self, store):
-        bid = Bid("k", new_id(), barriers=["c"], claims=[Claim("c", "v", 30)])
+        bid = AcquireRequest("k", new_id(), barriers=["c"], claims=[Claim("c", "v", 30)])
         assert store.acquire(bid) == store.acquire(bid)
         assert len(store.read("k").holders) == 1
 
@@ -112,13 +112,13 @@ class StoreSuite:
 
     def test_the_line_goes_by_rank_and_keeps_newcomers_out(self, store):
         owner, _ = take(store)
-        assert store.stand(Place("k", "2", label="second"))
-        assert store.stand(Place("k", "1", label="first"))
+        assert store.stand(QueueEntry("k", "2", label="second"))
+        assert store.stand(QueueEntry("k", "1", label="first"))
         assert store.read("k").line == ["first", "second"]
         store.release("k", owner)
         assert is_refused(store)
         assert is_refused(store, rank="2")
-        assert until(lambda: store.stand(Place("k", "1", label="first")) == 0)
+        assert until(lambda: store.stand(QueueEntry("k", "1", label="first")) == 0)
         take(store, rank="1")
         assert until(lambda: store.read("k").line == ["second"])
 
@@ -126,7 +126,7 @@ class StoreSuite:
         owner, _ = take(store)
         for rank in "12":
             until(lambda rank=rank: store.listen(f"inbox{rank}", 0.2) == [])
-            store.stand(Place("k", rank, inbox=f"inbox{rank}"))
+            store.stand(QueueEntry("k", rank, inbox=f"inbox{rank}"))
         store.release("k", owner)
         assert hear(store, "inbox1") == "1"
         assert not store.listen("inbox2", 0.1)
@@ -135,7 +135,7 @@ class StoreSuite:
 
     def test_a_barrier_refuses_until_it_lapses(self, store):
         store.write("k", [Claim("closed", "a value", 1)])
-        view = store.acquire(Bid("k", new_id(), barriers=["other", "closed"]))
+        view = store.acquire(AcquireRequest("k", new_id(), barriers=["other", "closed"]))
         assert [(c.name, c.value) for c in view.claims.values()] == [("closed", "a value")]
         assert not view.holders
         assert not is_refused(store, "another key", barriers=["closed"])
@@ -196,7 +196,7 @@ class StoreSuite:
 
         def contend(store):
             while len(tokens) < 100:
-                bid = Bid("k", new_id(), barriers=["absent"] * (len(tokens) % 2))
+                bid = AcquireRequest("k", new_id(), barriers=["absent"] * (len(tokens) % 2))
                 if isinstance(token := store.acquire(bid), int):
                     assert inside.acquire(blocking=False)
                     tokens.append(token)

@@ -11,7 +11,7 @@ from random import Random
 
 import psutil
 
-from celery_dlock import runtime
+from celery_dlock.config import runtime
 from soak import history as histories
 from soak.app import create_app
 from soak.checker import check

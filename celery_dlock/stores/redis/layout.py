@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 from zlib import crc32
 
-from celery_dlock.stores.base import Claim, Holder, View
+from celery_dlock.stores.base import Claim, Holder, Snapshot
 from celery_dlock.stores.redis.link import Argument
 
 BATCH = 500
@@ -73,10 +73,10 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def read_view(reply: Any, names: Sequence[str]) -> View:
+def read_view(reply: Any, names: Sequence[str]) -> Snapshot:
     """From what the prelude's `view` returns, for the claims of these names."""
     now, fields, claims = reply
-    view = View([], [], {})
+    view = Snapshot([], [], {})
     for field, value in sorted(zip(fields[::2], fields[1::2], strict=True)):
         deadline, token, since, label = value.split(" ", 3)
         if (left := (int(deadline) - now) / 1000) <= 0:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 
-from celery_dlock import native
+from celery_dlock.compat import threads
 from celery_dlock.stores.redis.replies import is_from_connecting
 from celery_dlock.stores.redis.server import Server
 
@@ -24,7 +24,7 @@ class ConnectionLimit:
         self.answered: dict[Server, float] = {}
         self.reached: dict[Server, float] = {}
         self._alive_for = alive_for
-        self._domain = native.socket_domain()
+        self._domain = threads.socket_domain()
         self._queues: defaultdict[tuple[Server, int], list[threading.Lock]] = defaultdict(list)
 
     def notice(self, server: Server, error: Exception) -> bool:

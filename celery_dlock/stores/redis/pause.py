@@ -5,7 +5,7 @@ from time import monotonic, sleep
 from typing import NamedTuple
 
 from celery_dlock.errors import StoreUnavailable
-from celery_dlock.stores.base import Bid, Store, View
+from celery_dlock.stores.base import AcquireRequest, Snapshot, Store
 
 ASK_EVERY = 0.25
 LONGEST_WAIT = 0.75
@@ -18,7 +18,9 @@ class Closed(NamedTuple):
     seconds: float
 
 
-def wait_out(store: Store, ask: Callable[[Bid], int | View | Closed], bid: Bid) -> int | View:
+def wait_out(
+    store: Store, ask: Callable[[AcquireRequest], int | Snapshot | Closed], bid: AcquireRequest
+) -> int | Snapshot:
     """Asks again during the pause too, so that a hold that comes back refuses the bid at once."""
     give_up = 0.0
     while isinstance(answer := ask(bid), Closed):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
-from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
+from celery_dlock.stores.base import AcquireRequest, Claim, Conditions, QueueEntry, Snapshot, Store
 from celery_dlock.stores.redis.checkup import check_up
 from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_view
@@ -53,10 +53,10 @@ class RedisStore(Store):
     def is_present(self, name: str) -> bool:
         return self._presence.of(name)
 
-    def acquire(self, bid: Bid) -> int | View:
+    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
         return wait_out(self, self.try_acquire, bid)
 
-    def try_acquire(self, bid: Bid) -> int | View | Closed:
+    def try_acquire(self, bid: AcquireRequest) -> int | Snapshot | Closed:
         key, owner, limit, label, rank, barriers, claims = bid
         space = self._space(key)
         keys = space.names(key, barriers)
@@ -112,7 +112,7 @@ class RedisStore(Store):
         seconds, microseconds = self._client.on(self._space(key), Server.command, "TIME")
         return int(seconds) * 1_000_000 + int(microseconds)
 
-    def stand(self, place: Place) -> float:
+    def stand(self, place: QueueEntry) -> float:
         key, rank, limit, label, inbox = place
         space, channel = self._space(key), self._client.layout.channel(inbox)
         args: list[Argument] = [rank, limit, self._lease_ms, channel, label]
@@ -149,12 +149,12 @@ class RedisStore(Store):
         for space, (keys, args) in writes.items():
             self._script("write", space, keys, args, replicated=True)
 
-    def read(self, key: str, names: Sequence[str] = ()) -> View:
+    def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         space = self._space(key)
         reply = self._script("read", space, space.names(key, names), (), replicated=True)
         return read_view(reply, names)
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         return survey(self._client, only)
 
     def sweep(self) -> None:

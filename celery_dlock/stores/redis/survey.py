@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from celery_dlock.stores.base import View
+from celery_dlock.stores.base import Snapshot
 from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.layout import BATCH, Space, read_view
 from celery_dlock.stores.redis.server import Server
@@ -12,8 +12,8 @@ Batch = list[tuple[str, list[str]]]
 """Keys, each with some of its claims' names."""
 
 
-def survey(client: Client, only: str) -> Iterator[tuple[str, View]]:
-    views: dict[str, View] = {}
+def survey(client: Client, only: str) -> Iterator[tuple[str, Snapshot]]:
+    views: dict[str, Snapshot] = {}
     for space, batch in _batches(client, _scan(client, only)):
         keys = [name for key, claims in batch for name in space.names(key, claims)]
         replies = client.script("survey", space, keys, [len(claims) for _, claims in batch])

@@ -10,7 +10,16 @@ from time import monotonic, sleep
 from typing import Any
 
 from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
-from celery_dlock.stores.base import ABSENT, Bid, Claim, Conditions, Place, Removal, Store, View
+from celery_dlock.stores.base import (
+    ABSENT,
+    AcquireRequest,
+    Claim,
+    Conditions,
+    QueueEntry,
+    Removal,
+    Snapshot,
+    Store,
+)
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.redis.pause import Closed, wait_out
 from celery_dlock.stores.redis.store import RedisStore
@@ -52,28 +61,28 @@ class RedlockStore(Store):
                 "For a limit above 1, use one Redis, Sentinel, Cluster or ZooKeeper."
             )
 
-    def acquire(self, bid: Bid) -> int | View:
+    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
         self.check_limit(bid.limit)
         return wait_out(self, self._try_acquire, bid)
 
-    def _try_acquire(self, bid: Bid) -> int | View | Closed:
+    def _try_acquire(self, bid: AcquireRequest) -> int | Snapshot | Closed:
         give_up = monotonic() + self.lease / 2
         for attempt in range(SPLIT_VOTE_TRIES):
-            answer: int | View | Closed | None = None
+            answer: int | Snapshot | Closed | None = None
             try:
                 answer = self._vote(bid, give_up)
             finally:
                 if not isinstance(answer, int):
                     self._undo(bid)
-            if not isinstance(answer, View) or any(answer):
+            if not isinstance(answer, Snapshot) or any(answer):
                 return answer
             sleep(random.uniform(0, SPLIT_VOTE_PAUSE * 2**attempt))
-        return View([], [], {})
+        return Snapshot([], [], {})
 
-    def _vote(self, bid: Bid, give_up: float) -> int | View | Closed:
+    def _vote(self, bid: AcquireRequest, give_up: float) -> int | Snapshot | Closed:
         granted: set[RedisStore] = set()
 
-        def vote(store: RedisStore) -> int | View | Closed:
+        def vote(store: RedisStore) -> int | Snapshot | Closed:
             if isinstance(answer := store.try_acquire(bid._replace(claims=())), int):
                 granted.add(store)
             return answer
@@ -88,7 +97,7 @@ class RedlockStore(Store):
             closed = [answer for answer in answers.values() if isinstance(answer, Closed)]
             if len(tokens) + len(closed) >= self._majority:
                 return min(closed)
-            return self._merge([view for view in answers.values() if isinstance(view, View)])
+            return self._merge([view for view in answers.values() if isinstance(view, Snapshot)])
 
         def confirm(store: RedisStore) -> None:
             if store not in granted:
@@ -118,7 +127,7 @@ class RedlockStore(Store):
                     "Redlock needs three or more different servers in dlock_url."
                 )
 
-    def _undo(self, bid: Bid) -> None:
+    def _undo(self, bid: AcquireRequest) -> None:
         self._held.pop(bid.owner, None)
         for member in self._members:
             member.submit(partial(member.store.release, bid.key, bid.owner))
@@ -147,7 +156,7 @@ class RedlockStore(Store):
         """Put a hold on a server that missed it, so that it outlives the loss of another."""
         if held := self._held.get(owner):
             label, token = held
-            answer = store.try_acquire(Bid(key, owner, label=label, rank=FRONT_RANK))
+            answer = store.try_acquire(AcquireRequest(key, owner, label=label, rank=FRONT_RANK))
             if isinstance(answer, int):
                 store.adopt_token(key, owner, token)
             elif isinstance(answer, Closed):
@@ -163,7 +172,7 @@ class RedlockStore(Store):
     def ticket(self, key: str = "") -> int:
         return max(self._ask(RedisStore.ticket).values())
 
-    def stand(self, place: Place) -> float:
+    def stand(self, place: QueueEntry) -> float:
         answers = self._ask(
             lambda store: store.stand(place),
             lambda answers: list(answers.values()).count(0) >= self._majority,
@@ -207,11 +216,11 @@ class RedlockStore(Store):
             member.submit(partial(member.store.write, key, undo))
         return False
 
-    def read(self, key: str, names: Sequence[str] = ()) -> View:
+    def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         views = self._ask(lambda store: store.read(key, names), lambda answers: False)
         return self._merge(list(views.values()), claim_votes=self._majority)
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         views = defaultdict(list)
         for member in self._quorum.roll_call(RedisStore.ticket):
             for key, view in member.store.survey(only):
@@ -250,7 +259,7 @@ class RedlockStore(Store):
         for member in self._members:
             member.close()
 
-    def _merge(self, views: list[View], claim_votes: int = 1) -> View:
+    def _merge(self, views: list[Snapshot], claim_votes: int = 1) -> Snapshot:
         """A holder counts if a majority has it: one with fewer votes is about to back out."""
         owners = Counter(holder.owner for view in views for holder in view.holders)
         # The lowest token wins: a late server's own is higher until it adopts the agreed one.
@@ -263,8 +272,8 @@ class RedlockStore(Store):
         seen.sort(key=lambda claim: votes[claim[:2]])
         claims = {claim.name: claim for claim in seen if votes[claim[:2]] >= claim_votes}
         line = max((view.line for view in views), key=len, default=[])
-        return View(list(holders.values()), line, claims)
+        return Snapshot(list(holders.values()), line, claims)
 
 
-def _tokens(answers: Answers[int | View | Closed]) -> list[int]:
+def _tokens(answers: Answers[int | Snapshot | Closed]) -> list[int]:
     return [answer for answer in answers.values() if isinstance(answer, int)]

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from kazoo import exceptions
 
-from celery_dlock.stores.base import Bid, View
+from celery_dlock.stores.base import AcquireRequest, Snapshot
 from celery_dlock.stores.zookeeper.heartbeat import Heartbeat
 from celery_dlock.stores.zookeeper.nodes import Node, OwnNodes
 from celery_dlock.stores.zookeeper.paths import parent
@@ -23,12 +23,12 @@ class Holds:
         self._session, self._client, self._tree, self._own = session, session.client, tree, own
         self._claims, self._heartbeat = tree.claims, heartbeat
 
-    def acquire(self, path: str, bid: Bid, asked: float) -> int | View:
+    def acquire(self, path: str, bid: AcquireRequest, asked: float) -> int | Snapshot:
         node, began, generation = self._own.nodes[path], monotonic(), self._session.generation
         first_try, node.renewed = not node.renewed, began
         token = self._take_unused(bid, path) if first_try and not bid.rank else None
         answer = token or self._take_in_turn(bid, path, first_try)
-        if isinstance(answer, View):
+        if isinstance(answer, Snapshot):
             self._own.mark_gone(path)
             return answer
         self._heartbeat.confirm(asked, began, generation)
@@ -36,7 +36,7 @@ class Holds:
             self._claims.write(bid.key, bid.claims)
         return answer
 
-    def _take_unused(self, bid: Bid, path: str) -> int | None:
+    def _take_unused(self, bid: AcquireRequest, path: str) -> int | None:
         """The usual case in the fewest requests: the key has no folder, and no claim bars it."""
         # Unseen, a barrier would leave a hold for a moment, for which another call is skipped.
         if bid.barriers and self._tree.look(bid.key, bid.barriers, fresh=False) != (None, {}):
@@ -52,7 +52,7 @@ class Holds:
             return token
         return None
 
-    def _take_in_turn(self, bid: Bid, path: str, first_try: bool) -> int | View:
+    def _take_in_turn(self, bid: AcquireRequest, path: str, first_try: bool) -> int | Snapshot:
         folder = self._tree.folder(bid.key)
         # A waiter that is refused on an old view only waits on, and a grant is verified.
         children, claims = self._tree.look(bid.key, bid.barriers, not (bid.rank and first_try))
@@ -69,7 +69,9 @@ class Holds:
             self._own.mark_gone(self._tree.place(bid.key, bid.rank))
         return token
 
-    def _create(self, bid: Bid, path: str, folder_exists: bool, others: Sequence[str] = ()) -> Any:
+    def _create(
+        self, bid: AcquireRequest, path: str, folder_exists: bool, others: Sequence[str] = ()
+    ) -> Any:
         folder = self._tree.folder(bid.key)
         transaction = self._client.transaction()
         if not folder_exists:
@@ -92,7 +94,7 @@ class Holds:
         self._session.set_clock(stat)
         return int(stat.czxid)
 
-    def _verify(self, bid: Bid, path: str, creation: Any) -> int:
+    def _verify(self, bid: AcquireRequest, path: str, creation: Any) -> int:
         """Look again after creating a hold: a rival or a claim may have got in between."""
         folder = self._tree.folder(bid.key)
         # Either way there is a write, and a session's reads are at least as new as that.

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from celery_dlock.stores.base import Place
+from celery_dlock.stores.base import QueueEntry
 
 # The transaction that ends a session lists the paths of all its ephemeral nodes. If that is more
 # than the servers can read, they all stop and cannot load their data again (ZOOKEEPER-4306).
@@ -24,7 +24,7 @@ class Node:
     alone: bool = False
     watched_in: int = -1
     """The generation of the connection in which a watch vouches that the node exists."""
-    place: Place | None = None
+    place: QueueEntry | None = None
     on_event: Callable[[Any], None] | None = None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from kazoo import exceptions
 
-from celery_dlock.stores.base import Place
+from celery_dlock.stores.base import QueueEntry
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
 from celery_dlock.stores.zookeeper.paths import leaf
@@ -27,7 +27,7 @@ class Places:
         self._session, self._client, self._tree, self._own = session, session.client, tree, own
         self._wakings = wakings
 
-    def stand(self, path: str, place: Place) -> bool:
+    def stand(self, path: str, place: QueueEntry) -> bool:
         node = self._own.nodes[path]
         node.renewed, previous = monotonic(), node.place
         node.on_event = node.on_event or partial(self._wake, place.inbox, path)

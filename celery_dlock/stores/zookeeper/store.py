@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from celery_dlock.errors import ConfigurationError, StoreUnavailable
-from celery_dlock.stores.base import Bid, Claim, Conditions, Place, Store, View
+from celery_dlock.stores.base import AcquireRequest, Claim, Conditions, QueueEntry, Snapshot, Store
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.checkup import refuse_mistakes
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
@@ -38,7 +38,7 @@ class ZooKeeperStore(Store):
         self._requested_lease = self.lease = lease
         self.address = first.session.address
 
-    def acquire(self, bid: Bid) -> int | View:
+    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
         path, asked = self._tree.hold(bid.key, bid.owner), monotonic()
         # A grant also removes the bidder's place.
         places = [self._tree.place(bid.key, bid.rank)] if bid.rank else []
@@ -82,7 +82,7 @@ class ZooKeeperStore(Store):
     def ticket(self, key: str = "") -> int:
         return self._shard(0).session.run(self._tree.touch)
 
-    def stand(self, place: Place) -> float:
+    def stand(self, place: QueueEntry) -> float:
         path = self._tree.place(place.key, place.rank)
         with self._own.changing(path):
             self._own.reserve(path, is_hold=False)
@@ -107,13 +107,13 @@ class ZooKeeperStore(Store):
     def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
         return self._shard(0).tree.claims.compare_and_write(key, claims, provided or {})
 
-    def read(self, key: str, names: Sequence[str] = ()) -> View:
+    def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         tree = self._tree
         return self._shard(0).session.run(
             lambda: tree.view(tree.folder(key), *tree.look(key, names))
         )
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, View]]:
+    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         return self._shard(0).tree.survey(only)
 
     def sweep(self) -> None:

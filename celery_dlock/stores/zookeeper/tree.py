@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from celery_dlock.stores.base import Claim, Holder, View, admits
+from celery_dlock.stores.base import Claim, Holder, Snapshot, admits
 from celery_dlock.stores.zookeeper.claims import Claims, whose
 from celery_dlock.stores.zookeeper.paths import leaf, node_name, text_of
 from celery_dlock.stores.zookeeper.session import Conflict, Session
@@ -52,14 +52,14 @@ class Tree:
             claims = self.claims.request(key, names)
             return self._session.find(listing), self.claims.collect(claims)
 
-    def view(self, folder: str, children: list[str] | None, claims: dict[str, Claim]) -> View:
+    def view(self, folder: str, children: list[str] | None, claims: dict[str, Claim]) -> Snapshot:
         return self._collect(self._request(folder, children), claims)
 
     def _request(self, folder: str, children: list[str] | None) -> dict[str, Any]:
         return {name: self._client.get_async(f"{folder}/{name}") for name in sorted(children or ())}
 
-    def _collect(self, requests: dict[str, Any], claims: dict[str, Claim]) -> View:
-        view = View([], [], claims)
+    def _collect(self, requests: dict[str, Any], claims: dict[str, Claim]) -> Snapshot:
+        view = Snapshot([], [], claims)
         for name, request in requests.items():
             if not (node := self._session.find(request)):
                 continue
@@ -71,7 +71,7 @@ class Tree:
                 view.line.append(label)
         return view
 
-    def survey(self, only: str) -> Iterator[tuple[str, View]]:
+    def survey(self, only: str) -> Iterator[tuple[str, Snapshot]]:
         run = self._session.run
         claims: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
         for bucket in run(self._below, self.claims.folder):
@@ -84,9 +84,9 @@ class Tree:
                 key = text_of(leaf(folder))
                 if any(view := view._replace(claims=claims.pop(key, {}))):
                     yield key, view
-        yield from ((key, View([], [], found)) for key, found in claims.items())
+        yield from ((key, Snapshot([], [], found)) for key, found in claims.items())
 
-    def _views(self, folders: Sequence[str]) -> list[tuple[str, View]]:
+    def _views(self, folders: Sequence[str]) -> list[tuple[str, Snapshot]]:
         listings = [(folder, self._client.get_children_async(folder)) for folder in folders]
         requests = [(f, self._request(f, self._session.find(r))) for f, r in listings]
         return [(folder, self._collect(nodes, {})) for folder, nodes in requests]

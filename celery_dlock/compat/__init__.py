@@ -1,0 +1,1 @@
+"""The private names of Celery, kombu, billiard and kazoo, and what differs between brokers."""

@@ -1,0 +1,1 @@
+"""A task's options and an app's settings."""

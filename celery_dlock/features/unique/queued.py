@@ -1,0 +1,120 @@
+"""The claims of a unique call that has not started, by which it stands for equal sends."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from celery_dlock.claims import ALIVE, QUEUED, SENDING, TERMS, read_queued
+from celery_dlock.keys import checked_key
+from celery_dlock.messages.header import Header
+from celery_dlock.stores.base import ABSENT, Claim, Removal, Store
+
+# Without its terms, a queued call would pass for one that never expires.
+TERMS_OUTLIVE_BY = 1
+# While Redlock's servers disagree and one is down, a conditional write can fail for ever.
+MAX_CONFLICTS = 10
+
+
+class Terms(NamedTuple):
+    """What decides, beside its due time, whether a queued call will serve another send."""
+
+    is_publishing: bool = False
+    """The broker may not have the message yet, so equal sends wait for the outcome."""
+    expires: float = 0
+    epoch: str | None = None
+    """That of the store at the send. A failover can bring back a claim that was removed."""
+    worker: str = ""
+    """Has the message, which is out of sight for a long time if that worker dies."""
+    must_run: bool = False
+    """It stands for a send that could not have been skipped, nor have timed out."""
+
+
+def terms_claim(call: str, task_id: str, terms: Terms, lifetime: float) -> Claim:
+    given = {n: value for n, value in terms._asdict().items() if value != Terms._field_defaults[n]}
+    return Claim(f"{TERMS}-{call}", f"{json.dumps(given)} {task_id}", lifetime)
+
+
+@lru_cache(64)
+def _read_terms(text: str) -> Terms:
+    fields = json.loads(text)
+    return Terms(**{name: fields[name] for name in Terms._fields if name in fields})
+
+
+def names_of(call: str) -> list[str]:
+    return [f"{QUEUED}-{call}", f"{TERMS}-{call}"]
+
+
+def all_names(header: Header) -> list[str]:
+    """In the order of removal: once the first is gone, the sender cannot write the others."""
+    return [f"{SENDING}-{header.send}", *names_of(header.call)]
+
+
+def removals(header: Header, task_id: str) -> list[Claim]:
+    """Each value ends with the task id, which spares the claims of a later, equal call."""
+    return [Removal(name, task_id) for name in all_names(header)]
+
+
+class Queued:
+    """The call of one digest that is queued or being published, as the store showed it."""
+
+    id = ""
+    """Empty if there is none."""
+    due = 0.0
+    terms = Terms()
+
+    def __init__(self, key: str, call: str, claims: Mapping[str, Claim]) -> None:
+        self.key, self.call, self._claims = key, call, claims
+        queued, terms = map(claims.get, names_of(call))
+        if queued:
+            self.due, self.id = read_queued(queued)
+            self._lifetime = queued.ttl
+        if terms:
+            text, _, task_id = terms.value.rpartition(" ")
+            # Terms with another id were left by a worker that knows only the `queued` claim.
+            if task_id == self.id or (_read_terms(text).is_publishing and not queued):
+                self.id, self.terms = task_id, _read_terms(text)
+
+    @classmethod
+    def read(cls, store: Store, header: Header) -> "Queued":
+        key = checked_key(header.key)
+        return cls(key, header.call, store.read(key, names_of(header.call)).claims)
+
+    def replace(self, store: Store, claims: list[Claim]) -> bool:
+        """Write claims, unless the queued call has changed since it was read."""
+        seen = {
+            n: self._claims[n].value if n in self._claims else ABSENT for n in names_of(self.call)
+        }
+        return store.write(self.key, claims, provided=seen)
+
+    def amend(self, store: Store, **changes: Any) -> bool:
+        terms, lifetime = self.terms._replace(**changes), self._lifetime + TERMS_OUTLIVE_BY
+        return self.replace(store, [terms_claim(self.call, self.id, terms, lifetime)])
+
+    def is_coming(self, store: Store) -> bool:
+        """Whether its message can still be expected to run soon."""
+        terms = self.terms
+        if terms.epoch is not None and terms.epoch != store.epoch(self.key):
+            return False
+        if not terms.worker:
+            return True
+        # The first tells of a killed process at once, and the second of a dead machine.
+        key = worker_key(terms.worker)
+        return store.is_present(key) and ALIVE in store.read(key, [ALIVE]).claims
+
+
+def worker_key(worker: str) -> str:
+    return f"worker:{worker}"
+
+
+def withdraw(store: Store, header: Header, task_id: str) -> bool:
+    """Let no more sends be dropped for a call that is about to give up. False if it must run."""
+    # First, so that a sender who is still publishing makes no claim afterwards.
+    store.write(checked_key(header.key), removals(header, task_id)[:1])
+    for _ in range(MAX_CONFLICTS):
+        queued = Queued.read(store, header)
+        if queued.id == task_id and queued.terms.must_run:
+            break
+        if queued.id != task_id or queued.replace(store, removals(header, task_id)):
+            return True
+    return False

@@ -1,0 +1,142 @@
+"""Raises LockLost inside a body, at a safe point, again and again until the body ends.
+
+A body that runs Python is stepped through until it reaches such a point. One that is blocked is
+woken by a signal, or under gevent by a throw. In other threads it has to wake by itself.
+"""
+
+import gc
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from celery_dlock.compat import threads
+from celery_dlock.errors import LockLost
+from celery_dlock.leases.hold import Hold
+from celery_dlock.leases.safe_points import (
+    SafePoints,
+    is_candidate,
+    outside_atomic_code,
+    stack_under,
+)
+from celery_dlock.leases.stepping import Stepper
+
+# Ignored by default, and unused by Celery.
+SIGNAL = signal.SIGURG
+
+_signalled_thread: int | None = None
+_signalled: list["_Body"] = []
+
+
+def accept_signals() -> None:
+    """Use a signal for bodies in the main thread. Only a signal ends a blocking system call."""
+    global _signalled_thread
+    if threading.current_thread() is threading.main_thread() and not threads.is_green():
+        signal.signal(SIGNAL, _on_signal)
+        _signalled_thread = threads.thread_id()
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    while _signalled:
+        _signalled.pop().raise_if_blocked(frame)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Python 3.11 can deadlock if it collects while it reads other threads' frames (gh-106883)."""
+    if was_enabled := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Body:
+    _safe_points: SafePoints
+    _is_watched = False
+    _greenlet: Any = None
+    _resting_at: tuple[FrameType, int] | None = None
+    """Where the body was at the last look, unless it has moved since."""
+
+    def __init__(self, hold: Hold, caller: FrameType, function: object) -> None:
+        self._hold, self._function = hold, function
+        self._caller: FrameType | None = caller
+        self._mutex = threads.mutex()
+        self._thread = threads.thread_id()
+        self._stepper = Stepper()
+        if threads.is_green():
+            gevent = sys.modules["gevent"]
+            self._greenlet, self._hub = gevent.getcurrent(), gevent.get_hub()
+
+    def interrupt(self) -> None:
+        """Is called again and again until the body ends."""
+        if self._stack(sys._getframe()):
+            # The body itself is the caller, through `FakeLocks.lose`.
+            raise self._hold.error()
+        with self._mutex:
+            suspended = self._greenlet.gr_frame if self._greenlet else None
+            with _no_garbage_collection():
+                stack = self._stack(suspended or sys._current_frames().get(self._thread))
+            if not stack:
+                return
+            if not self._is_watched:
+                module = str(getattr(self._function, "__module__", ""))
+                self._safe_points, self._is_watched = SafePoints(self._hold, module), True
+            self._safe_points.forget_all_but(stack)
+            before, self._resting_at = self._resting_at, (stack[0], stack[0].f_lasti)
+            is_blocked = before == self._resting_at
+            self._stepper.watch(self._step, outside_atomic_code(stack))
+            if suspended:
+                self._hub.loop.run_callback_threadsafe(self._throw)
+            elif is_blocked and self._thread == _signalled_thread:
+                _signalled.append(self)
+                signal.pthread_kill(self._thread, SIGNAL)
+
+    def _stack(self, frame: FrameType | None) -> list[FrameType]:
+        caller = self._caller
+        return stack_under(caller, frame) if caller else []
+
+    def _step(self, frame: FrameType) -> None:
+        if threads.thread_id() == self._thread:
+            self._resting_at = None
+            stack = self._stack(frame) if is_candidate(frame) else []
+            if stack and self._safe_points.while_running(stack):
+                raise self._error()
+
+    def raise_if_blocked(self, frame: FrameType | None) -> None:
+        is_blocked = frame and self._resting_at == (frame, frame.f_lasti)
+        if is_blocked and self._safe_points.while_blocked(self._stack(frame)):
+            raise self._error()
+
+    def _throw(self) -> None:
+        if self._safe_points.while_blocked(self._stack(self._greenlet.gr_frame)):
+            self._greenlet.throw(self._error())
+
+    def _error(self) -> LockLost:
+        self._resting_at, self._hold.was_interrupted = None, True
+        self._safe_points.forget_all_but([])
+        return self._hold.error()
+
+    def end(self) -> None:
+        self._caller = None
+        with self._mutex:
+            if self._is_watched:
+                self._stepper.stop(self._step)
+
+
+def run_interruptibly(hold: Hold, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    body, outer = _Body(hold, sys._getframe(), function), hold.interrupt
+    try:
+        hold.interrupt = body.interrupt
+        hold.witness.note(hold)
+        hold.check()
+        return function(*args, **kwargs)
+    finally:
+        body.end()
+        hold.interrupt = outer
+        hold.witness.note(hold)

@@ -1,0 +1,151 @@
+"""Decides whether an exception may be raised at the place where a body is."""
+
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from time import monotonic
+from types import FrameType
+
+from celery_dlock.leases.bytecode import layout_of
+from celery_dlock.leases.hold import Hold
+
+# How many seconds a frame is left alone.
+LIBRARY_GRACE = 0.1
+CLEANUP_GRACE = 0.2
+CLEANUP_GRACE_AFTER_LOCK_LOST = 10.0
+LOG_HANDLER_GRACE = 1.0
+
+LOOP_ENDS_PASSED = 3
+
+# Never interrupted, nor is what they call. They would swallow the error or be left half done.
+_ATOMIC_PACKAGES = {"logging", "importlib._bootstrap", "_frozen_importlib"}
+_ATOMIC_FUNCTIONS = {
+    # kombu would wait for ever to close its half-read channel.
+    ("kombu.messaging", "publish"),
+    # The new process would belong to nobody.
+    ("subprocess", "__init__"),
+}
+# Interrupted only while they wait.
+_PRIMITIVES = {"threading", "queue", "concurrent", "multiprocessing", "billiard", "gevent"}
+# Our own code is atomic too, but for these and their callers, which expect any exception.
+_OUR_OPENINGS = {
+    ("celery_dlock.leases.interrupt", "run_interruptibly"),
+    ("celery_dlock.leases.blocking", "wait"),
+    ("celery_dlock.execution.attempt", "run"),
+    ("celery_dlock.execution.attempt", "block"),
+}
+_SETUP_FUNCTIONS = {"__enter__", "__aenter__", "acquire"}
+_CLEANUP_FUNCTIONS = {"__exit__", "__aexit__", "__del__", "release"}
+
+
+def stack_under(root: FrameType, frame: FrameType | None) -> list[FrameType]:
+    """From `frame` out to the one that `root` called. Empty if `root` did not lead to it."""
+    stack = []
+    while frame and frame is not root:
+        stack.append(frame)
+        frame = frame.f_back
+    return stack if frame else []
+
+
+def outside_atomic_code(stack: list[FrameType]) -> list[FrameType]:
+    """The outer part of a stack, from the frame to which all atomic code will have returned."""
+    start, is_open = 0, False
+    for depth, frame in enumerate(stack, 1):
+        module, package = _module(frame), _package(frame)
+        function = (module, frame.f_code.co_name)
+        is_open = is_open or function in _OUR_OPENINGS
+        if (
+            not _ATOMIC_PACKAGES.isdisjoint((module, package))
+            or function in _ATOMIC_FUNCTIONS
+            or (package == "celery_dlock" and not is_open)
+        ):
+            start = depth
+    return stack[start:]
+
+
+class SafePoints:
+    """For one body. Stacks begin with the innermost frame."""
+
+    def __init__(self, hold: Hold, body_module: str) -> None:
+        self._hold = hold
+        self._app_package = body_module.partition(".")[0]
+        self._spared_since: dict[tuple[FrameType, str], float] = {}
+        self._loop_ends = 0
+
+    def while_running(self, stack: list[FrameType]) -> bool:
+        """Whether to raise before the innermost frame's next instruction."""
+        frame = stack[0]
+        if _package(frame) in _PRIMITIVES or _package(frame) == "celery_dlock":
+            return False
+        layout = layout_of(frame.f_code)
+        if frame.f_lasti in layout.returns:
+            return len(stack) > 1 and self._is_about_to_commit(stack[1]) and self._allows(stack)
+        # The app's own line is a better place, where a connection pool is not half updated.
+        is_spared = self._is_library(frame) and self._spares(frame, "library", LIBRARY_GRACE)
+        if not self._allows(stack) or is_spared:
+            return False
+        if frame.f_lasti not in layout.loop_ends:
+            return True
+        # The last resort, for a loop that is empty or catches the error each time.
+        self._loop_ends += 1
+        return self._loop_ends > LOOP_ENDS_PASSED
+
+    def _is_library(self, frame: FrameType) -> bool:
+        is_installed = frame.f_code.co_filename.startswith(_library_folders())
+        return is_installed and _package(frame) != self._app_package
+
+    def _is_about_to_commit(self, caller: FrameType) -> bool:
+        """Whether a `with` block of the app, or a decorator made of one, ends with this call."""
+        is_apps = _module(caller) == "contextlib" or not self._is_library(caller)
+        return is_apps and caller.f_lasti in layout_of(caller.f_code).returned_calls
+
+    def while_blocked(self, stack: list[FrameType]) -> bool:
+        """Whether the call in which the innermost frame waits may raise."""
+        # logging is ready for an error from a handler that hangs, though it swallows it.
+        emits = [frame for frame in stack if frame.f_code.co_name == "emit"]
+        if emits and not self._spares(emits[-1], "emit", LOG_HANDLER_GRACE):
+            stack = [frame for frame in stack if _package(frame) != "logging"]
+        return self._allows(stack)
+
+    def _allows(self, stack: list[FrameType]) -> bool:
+        if not stack or len(outside_atomic_code(stack)) < len(stack):
+            return False
+        # As a list, so that the time of every frame starts now.
+        return not any(list(self._graces(stack)))
+
+    def _graces(self, stack: list[FrameType]) -> Iterator[bool]:
+        grace = CLEANUP_GRACE_AFTER_LOCK_LOST if self._hold.was_raised else CLEANUP_GRACE
+        for frame in stack:
+            code = frame.f_code
+            if code.co_name in _CLEANUP_FUNCTIONS or frame.f_lasti in layout_of(code).cleanup:
+                yield self._spares(frame, "cleanup", grace)
+            elif code.co_name in _SETUP_FUNCTIONS:
+                yield self._spares(frame, "setup", CLEANUP_GRACE)
+
+    def _spares(self, frame: FrameType, reason: str, grace: float) -> bool:
+        now = monotonic()
+        return now < self._spared_since.setdefault((frame, reason), now) + grace
+
+    def forget_all_but(self, stack: list[FrameType]) -> None:
+        known = self._spared_since.copy().items()
+        self._spared_since = {key: since for key, since in known if key[0] in stack}
+
+
+def is_candidate(frame: FrameType) -> bool:
+    """A cheap first test, for every instruction."""
+    layout = layout_of(frame.f_code)
+    places = layout.line_starts, layout.loop_ends, layout.with_ends, layout.returns
+    return any(frame.f_lasti in offsets for offsets in places)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    return ("<frozen ", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))

@@ -1,1 +1,0 @@
-"""What runs where the tasks run: in a prefork child, a thread or a greenlet of the pool."""
