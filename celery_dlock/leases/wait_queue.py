@@ -121,6 +121,12 @@ class WaitQueue:
                     del lane.queue[index]
                 self._touch(lane)
 
+    def has_waiters(self, key: str) -> bool:
+        """Whether a waiter that needs a pool slot has joined for this key, and not left yet."""
+        with self._changed:
+            lane = self._lanes.get((key, True))
+            return bool(lane and (lane.unranked or lane.queue or lane.called))
+
     def last(self, key: str) -> Waiter | None:
         """Of the ranked waiters for a key that need a slot, the one whose turn comes last."""
         with self._changed:
