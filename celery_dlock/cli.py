@@ -79,7 +79,7 @@ def release(key: str, yes: bool) -> None:
     """
     with _app() as app:
         store, key = runtime_of(app).leases.store, checked_key(key)
-        view = dict(store.survey(only=key)).get(key)
+        view = dict(store.scan(only=key)).get(key)
         barriers = [n for n in (view.claims if view else ()) if kind_of(n) != DONE]
         if not view or not (view.holders or barriers):
             raise click.ClickException(f"Nothing holds {key!r}. `dlock list` shows the keys.")

@@ -48,7 +48,7 @@ class Lock:
         answer = leases.acquire(bid)
         if isinstance(answer, Hold):
             return answer
-        emit("contended", self.key, "", "", reason=describe(answer))
+        emit("contended", self.key, "", "", reason=describe(answer.snapshot))
         with Turns(leases.wait_queue, self.key, self._limit, timeout) as turns:
             while turns.wait():
                 bid = bid._replace(owner=new_id(), rank=turns.rank)

@@ -88,13 +88,13 @@ def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
 
 
 def all_keys(app: Celery) -> Iterator[KeyStatus]:
-    for key, view in runtime_of(app).leases.store.survey():
-        if (status := status_of(key, view)).claims or view.holders or view.line:
+    for key, view in runtime_of(app).leases.store.scan():
+        if (status := status_of(key, view)).claims or view.holders or view.queue:
             yield status
 
 
 def status_of(key: str, view: Snapshot) -> KeyStatus:
-    places = [read_label(label) for label in view.line]
+    places = [read_label(label) for label in view.queue]
     waiters = [
         WaiterStatus(task or None, id or None, place.host, place.pid)
         for place in places

@@ -14,7 +14,7 @@ from celery_dlock.leases.label import write_label
 from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.messages.context import ANY_CONTEXT
 from celery_dlock.status import resolve
-from celery_dlock.stores.base import AcquireRequest, Snapshot
+from celery_dlock.stores.base import AcquireRequest, Granted, Refused, Snapshot
 from celery_dlock.stores.memory import MemoryStore
 
 __all__ = ["FakeLocks"]
@@ -28,7 +28,7 @@ class _FallibleStore(MemoryStore):
 
     is_down = False
 
-    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
+    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
         self._answer()
         return super().acquire(bid)
 
@@ -72,7 +72,7 @@ class FakeLocks:
         label = write_label("a test", "other", context=ANY_CONTEXT)
         bids = [AcquireRequest(key, new_id(), limit, label) for _ in range(limit)]
         try:
-            if not all(isinstance(self._store.acquire(bid), int) for bid in bids):
+            if not all(isinstance(self._store.acquire(bid), Granted) for bid in bids):
                 raise LockError(f"{key!r} is held already.")
             yield
         finally:

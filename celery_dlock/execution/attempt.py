@@ -25,7 +25,7 @@ from celery_dlock.leases.interrupt import run_interruptibly
 from celery_dlock.leases.label import as_finishing, label_id, write_label
 from celery_dlock.messages.context import ANY_CONTEXT, warn_once
 from celery_dlock.messages.delivery import Delivery
-from celery_dlock.stores.base import AcquireRequest, Claim, Snapshot
+from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, Snapshot
 
 # After the body, neither an outage nor a time limit that it uses up may change the outcome.
 _HARMLESS = suppress(StoreUnavailable, SoftTimeLimitExceeded)
@@ -98,13 +98,15 @@ class Attempt:
         if options.min_hold:
             closed = Claim(options.closed_claim, signed_by(owner, self._label), options.min_hold)
             claims = [*promised, closed]
-        bid = AcquireRequest(self.key, owner, options.limit, self._label, rank, barriers, claims)
+        conditions = dict.fromkeys(barriers, ABSENT)
+        bid = AcquireRequest(self.key, owner, options.limit, self._label, rank, conditions, claims)
         answer = self.leases.acquire(bid, self.task.name, self.delivery.id, waited)
         if isinstance(answer, Hold):
             self.hold = answer
             if promised:
                 promises.retire(self.leases.store, self.delivery, self.key)
-        return answer
+            return answer
+        return answer.snapshot
 
     def block(self) -> None:
         """Take the key in this thread, or raise why not."""

@@ -20,7 +20,7 @@ from celery_dlock.leases.events import logger
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.label import write_label
 from celery_dlock.messages.context import CallContext, HeaderRules, custom_headers
-from celery_dlock.stores.base import AcquireRequest, Claim, Snapshot, Store
+from celery_dlock.stores.base import AcquireRequest, Claim, Granted, Refused, Store
 
 CLOCK_ALLOWANCE = 600
 LONGEST_SEND = 30
@@ -58,8 +58,11 @@ def _send_once(
         context = HeaderRules(scheduler.app.conf).context_of(headers)
         key = checked_key(f"beat:{entry.task}:{_identity(entry, context)}")
         claim = _claim(entry.schedule, beat)
+        # A beat's own claim does not refuse it: its scheduler knows best when the entry is due.
         # The hold keeps other beats out until the claim, which only a publish earns, is written.
-        bid = AcquireRequest(key, new_id(), label=write_label(entry.task), barriers=[claim.name])
+        bid = AcquireRequest(
+            key, new_id(), label=write_label(entry.task), conditions={claim.name: claim.value}
+        )
         store = runtime_of(scheduler.app).leases.store
         is_ours = key not in left_to_others and _take_tick(store, bid, claim)
     except Exception as error:
@@ -93,15 +96,12 @@ def _send_once(
 
 def _take_tick(store: Store, bid: AcquireRequest, claim: Claim) -> bool:
     answer = store.acquire(bid)
-    for holder in answer.holders if isinstance(answer, Snapshot) else ():
+    for holder in answer.snapshot.holders if isinstance(answer, Refused) else ():
         # A beat that died while it was sending must cost one tick, and not a lease of them.
         if holder.age > min(claim.ttl, LONGEST_SEND):
             store.release(bid.key, holder.owner)
             answer = store.acquire(bid)
-    # A beat's own claim does not bar it: its scheduler knows best when the entry is due.
-    if isinstance(answer, Snapshot) and [c.value for c in answer.claims.values()] == [claim.value]:
-        answer = store.acquire(bid._replace(barriers=()))
-    return not isinstance(answer, Snapshot)
+    return isinstance(answer, Granted)
 
 
 def _identity(entry: Any, context: CallContext) -> str:

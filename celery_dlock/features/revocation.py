@@ -90,7 +90,7 @@ def free_purged(app: Celery) -> None:
         return
     try:
         store = runtime_of(app).leases.store
-        for key, view in list(store.survey()):
+        for key, view in list(store.scan()):
             names = [name for name in view.claims if kind_of(name) in (SENDING, QUEUED, TERMS)]
             # With its terms, because a sender may have written it since the survey.
             names += [n.replace(TERMS, QUEUED, 1) for n in names if kind_of(n) == TERMS]

@@ -11,7 +11,7 @@ from celery_dlock.leases.events import emit, logger
 from celery_dlock.leases.hold import Hold, Witness, held_here
 from celery_dlock.leases.releases import Releases
 from celery_dlock.leases.wait_queue import WaitQueue
-from celery_dlock.stores.base import AcquireRequest, Claim, Snapshot, Store
+from celery_dlock.stores.base import AcquireRequest, Claim, Refused, Store
 
 # Shares of the lease. A stall of half a lease that starts just before a renewal ends at 0.625.
 # A silent hold is given up at 0.75, and a body that carries on is killed by 0.95.
@@ -56,7 +56,7 @@ class LeaseManager:
 
     def acquire(
         self, bid: AcquireRequest, task: str = "", task_id: str = "", waited: float = 0
-    ) -> Hold | Snapshot:
+    ) -> Hold | Refused:
         self.start()
         hold = Hold(bid.key, bid.owner, task, task_id, self._witness)
         self._witness.announce(hold)
@@ -65,15 +65,17 @@ class LeaseManager:
             # A bid can overtake a release of ours, which is then confirmed before we look.
             posted = self._releases.unanswered.copy()
             answer = self.store.acquire(bid)
-            if not isinstance(answer, int) and self._releases.catch_up(answer.holders, posted):
+            if isinstance(answer, Refused) and self._releases.catch_up(
+                answer.snapshot.holders, posted
+            ):
                 answer = self.store.acquire(bid)
-            if not isinstance(answer, int):
+            if isinstance(answer, Refused):
                 self._witness.forget(hold)
                 return answer
             if (now := monotonic()) > hold.since + self.store.lease * RENEW_EVERY:
                 # The store kept us waiting, and only a renewal tells how much of the lease is left.
                 hold.since = now if self.store.renew([bid[:2]]).get(bid.owner) else hold.since
-            hold.token, hold.deadline = answer, hold.since + self.store.lease * TRUST_FOR
+            hold.token, hold.deadline = answer.token, hold.since + self.store.lease * TRUST_FOR
             if monotonic() > hold.deadline:
                 raise StoreUnavailable(
                     f"The grant from {self.store.address} came too late to trust."
@@ -81,7 +83,7 @@ class LeaseManager:
             self._witness.note(hold)
             hold.among = held_here()
             self._holds[hold.owner] = hold.among[self, hold.key] = hold
-            emit("acquired", hold.key, task, task_id, token=answer, waited=waited)
+            emit("acquired", hold.key, task, task_id, token=hold.token, waited=waited)
         except BaseException:
             # Only the reply may have been lost.
             self._drop(hold)

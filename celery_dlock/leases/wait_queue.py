@@ -139,7 +139,7 @@ class WaitQueue:
             self._changed.notify()
             places = [(lane.key, rank) for rank, lane in self._lane_of_rank.items()]
         for key, rank in places:
-            self._store.leave(key, rank)
+            self._store.dequeue(key, rank)
 
     def _touch(self, lane: _Lane) -> None:
         self._dirty[lane] = None
@@ -269,7 +269,7 @@ class WaitQueue:
         for place in places:
             self._stand(lane, place)
         for rank in leaving:
-            self._store.leave(lane.key, rank)
+            self._store.dequeue(lane.key, rank)
             with self._changed:
                 del lane.standing[rank], self._lane_of_rank[rank]
         with self._changed:
@@ -301,7 +301,7 @@ class WaitQueue:
             # Noted first: the turn may be announced before the answer is here.
             noted = lane.standing[place.rank] = _Standing(place.label, monotonic() + OUTAGE_PAUSE)
             self._lane_of_rank[place.rank] = lane
-        delay = self._store.stand(place)
+        delay = self._store.enqueue(place)
         if not delay and self._call(lane, place.rank):
             return
         with self._changed:

@@ -33,10 +33,20 @@ class AcquireRequest(NamedTuple):
     label: str = ""
     rank: str = ""
     """The bidder's rank in the line, if it has waited. A grant removes the place of that rank."""
-    barriers: Sequence[str] = ()
-    """The names of claims that refuse the bid."""
+    conditions: Conditions = {}  # noqa: RUF012
+    """A claim of one of these names refuses the request, unless it has the given value.
+
+    `ABSENT` tolerates no value. A missing claim always passes.
+    """
     claims: Sequence[Claim] = ()
-    """Written if the bid is granted."""
+    """Written if the request is granted."""
+
+    def is_refused_by(self, claims: Mapping[str, Claim]) -> bool:
+        """Whether one of these claims fails its condition."""
+        return any(
+            name in claims and (value == ABSENT or claims[name].value != value)
+            for name, value in self.conditions.items()
+        )
 
 
 class QueueEntry(NamedTuple):
@@ -59,11 +69,20 @@ class Holder(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """What a key looks like: `line` has the labels of its places, first to last."""
+    """What a key looks like: `queue` has the labels of its entries, first to last."""
 
     holders: list[Holder]
-    line: list[str]
+    queue: list[str]
     claims: dict[str, Claim]
+
+
+class Granted(NamedTuple):
+    token: int
+
+
+class Refused(NamedTuple):
+    snapshot: Snapshot
+    """Has those of the claims named in the request's conditions that exist."""
 
 
 def admits(limit: int, rank: str, holders: int, ranks: Sequence[str]) -> bool:
@@ -86,8 +105,8 @@ class Store(ABC):
     """The client has threads of its own, which gevent would turn into greenlets."""
 
     @abstractmethod
-    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
-        """The token of the new hold, or what stands in its way."""
+    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
+        """Take a hold, if the conditions, the limit and the wait queue allow it."""
 
     @abstractmethod
     def relabel(self, key: str, owner: str, label: str) -> None:
@@ -109,11 +128,11 @@ class Store(ABC):
         """A number that is higher than those given out before for this key, for making ranks."""
 
     @abstractmethod
-    def stand(self, place: QueueEntry) -> float:
+    def enqueue(self, place: QueueEntry) -> float:
         """Take or renew a place. 0 if it is its turn, else how soon that may come unannounced."""
 
     @abstractmethod
-    def leave(self, key: str, rank: str) -> None:
+    def dequeue(self, key: str, rank: str) -> None:
         """Give up a place, if it exists."""
 
     @abstractmethod
@@ -132,7 +151,7 @@ class Store(ABC):
         """A key's holders and line, and those of the named claims that exist."""
 
     @abstractmethod
-    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
+    def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         """Every key in use, or only that one, with all its claims. Reads in small steps."""
 
     @abstractmethod

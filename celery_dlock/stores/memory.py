@@ -1,6 +1,6 @@
 """A store inside one process, for tests and demos. The real stores are checked against it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import monotonic, time_ns
@@ -11,8 +11,10 @@ from celery_dlock.stores.base import (
     AcquireRequest,
     Claim,
     Conditions,
+    Granted,
     Holder,
     QueueEntry,
+    Refused,
     Snapshot,
     Store,
     admits,
@@ -47,7 +49,7 @@ class _Key:
     def admits(self, limit: int, rank: str) -> bool:
         return admits(limit, rank, len(self.holds), list(self.places))
 
-    def find(self, names: Sequence[str]) -> dict[str, Claim]:
+    def find(self, names: Iterable[str]) -> dict[str, Claim]:
         found = ((name, *self.claims[name]) for name in names if name in self.claims)
         return {n: Claim(n, value, end - self.now) for n, value, end in found if end > self.now}
 
@@ -61,7 +63,7 @@ class _Key:
     def value_of(self, name: str) -> str:
         return claim.value if (claim := self.find([name]).get(name)) else ABSENT
 
-    def view(self, names: Sequence[str]) -> Snapshot:
+    def view(self, names: Iterable[str]) -> Snapshot:
         holders = [
             Holder(owner, hold.label, hold.token, self.now - hold.since, hold.deadline - self.now)
             for owner, hold in self.holds.items()
@@ -102,16 +104,18 @@ class MemoryStore(Store):
         self._last_ticket = max(self._last_ticket + 1, time_ns() // 1000)
         return self._last_ticket
 
-    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
+    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
         with self._open(bid.key, announce=bool(bid.rank)) as state:
             if bid.owner not in state.holds:
-                if state.find(bid.barriers) or not state.admits(bid.limit, bid.rank):
-                    return state.view(bid.barriers)
+                if bid.is_refused_by(state.find(bid.conditions)) or not state.admits(
+                    bid.limit, bid.rank
+                ):
+                    return Refused(state.view(bid.conditions))
                 state.places.pop(bid.rank, None)
                 state.write(bid.claims)
                 hold = _Hold(bid.label, self._next_ticket(), state.now, state.now + self.lease)
                 state.holds[bid.owner] = hold
-            return state.holds[bid.owner].token
+            return Granted(state.holds[bid.owner].token)
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         with self._open(key) as state:
@@ -136,7 +140,7 @@ class MemoryStore(Store):
         with self._open(""):
             return self._next_ticket()
 
-    def stand(self, place: QueueEntry) -> float:
+    def enqueue(self, place: QueueEntry) -> float:
         with self._open(place.key) as state:
             state.places[place.rank] = (place, state.now + self.lease)
             if state.admits(place.limit, place.rank):
@@ -144,7 +148,7 @@ class MemoryStore(Store):
             deadlines = [hold.deadline for hold in state.holds.values()]
             return min(deadlines + [end for _, end in state.places.values()]) - state.now
 
-    def leave(self, key: str, rank: str) -> None:
+    def dequeue(self, key: str, rank: str) -> None:
         with self._open(key, announce=True) as state:
             state.places.pop(rank, None)
 
@@ -162,7 +166,7 @@ class MemoryStore(Store):
         with self._open(key) as state:
             return state.view(names)
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
+    def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         for key in [only] if only else list(self._keys):
             with self._open(key) as state:
                 view = state.view(list(state.claims))

@@ -14,7 +14,16 @@ from typing import Any
 from celery_dlock.compat import threads
 from celery_dlock.errors import LockError, StoreUnavailable
 from celery_dlock.stores import descriptors
-from celery_dlock.stores.base import AcquireRequest, Claim, Conditions, QueueEntry, Snapshot, Store
+from celery_dlock.stores.base import (
+    AcquireRequest,
+    Claim,
+    Conditions,
+    Granted,
+    QueueEntry,
+    Refused,
+    Snapshot,
+    Store,
+)
 from celery_dlock.stores.descriptors import Entrance
 from celery_dlock.stores.idle import Idle
 
@@ -58,7 +67,7 @@ class Relay:
                 method, args = _receive(connection)
                 try:
                     result = getattr(store, method)(*args)
-                    result = list(result) if method == "survey" else result
+                    result = list(result) if method == "scan" else result
                 except LockError as error:
                     result = error
                 except Exception as error:
@@ -112,8 +121,8 @@ class RelayedStore(Store):
             raise result
         return result
 
-    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
-        answer: int | Snapshot = self._call("acquire", bid)
+    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
+        answer: Granted | Refused = self._call("acquire", bid)
         return answer
 
     def relabel(self, key: str, owner: str, label: str) -> None:
@@ -128,11 +137,11 @@ class RelayedStore(Store):
     def ticket(self, key: str = "") -> int:
         return int(self._call("ticket"))
 
-    def stand(self, place: QueueEntry) -> float:
-        return float(self._call("stand", place))
+    def enqueue(self, place: QueueEntry) -> float:
+        return float(self._call("enqueue", place))
 
-    def leave(self, key: str, rank: str) -> None:
-        self._call("leave", key, rank)
+    def dequeue(self, key: str, rank: str) -> None:
+        self._call("dequeue", key, rank)
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         ranks: list[str] | None = self._call("listen", inbox, timeout, patience=timeout)
@@ -144,8 +153,8 @@ class RelayedStore(Store):
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         return Snapshot(*self._call("read", key, names))
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
-        yield from self._call("survey", only, patience=600)
+    def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
+        yield from self._call("scan", only, patience=600)
 
     def sweep(self) -> None:
         pass

@@ -8,7 +8,15 @@ import pytest
 
 from celery_dlock.leases.ids import new_id
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, QueueEntry, Removal, Snapshot
+from celery_dlock.stores.base import (
+    ABSENT,
+    AcquireRequest,
+    Claim,
+    Granted,
+    QueueEntry,
+    Refused,
+    Removal,
+)
 from harness.processes import until
 
 AWKWARD_KEYS = ["a/b", ".", "..", "%.", "a b\n", "ключ🔑", "{x}", "*?[", "a:b:c", "\0", "zookeeper"]
@@ -29,13 +37,13 @@ def clients_of(url, options=None):
 
 def take(store, key="k", **fields):
     bid = AcquireRequest(key, new_id(), **fields)
-    token = store.acquire(bid)
-    assert isinstance(token, int), token
-    return bid.owner, token
+    answer = store.acquire(bid)
+    assert isinstance(answer, Granted), answer
+    return bid.owner, answer.token
 
 
 def is_refused(store, key="k", **fields):
-    return isinstance(store.acquire(AcquireRequest(key, new_id(), **fields)), Snapshot)
+    return isinstance(store.acquire(AcquireRequest(key, new_id(), **fields)), Refused)
 
 
 def hear(store, inbox):
@@ -49,7 +57,7 @@ class StoreSuite:
 
     def test_a_held_key_is_refused_with_its_holder(self, store):
         owner, token = take(store, label="a label")
-        (holder,) = store.acquire(AcquireRequest("k", new_id())).holders
+        (holder,) = store.acquire(AcquireRequest("k", new_id())).snapshot.holders
         assert (holder.owner, holder.label) == (owner, "a label")
         assert holder.token <= token
         assert not is_refused(store, "another")
@@ -64,7 +72,7 @@ class StoreSuite:
         assert not is_refused(store)
 
     def test_a_repeated_bid_is_granted_once(self, store):
-        bid = AcquireRequest("k", new_id(), barriers=["c"], claims=[Claim("c", "v", 30)])
+        bid = AcquireRequest("k", new_id(), conditions={"c": ABSENT}, claims=[Claim("c", "v", 30)])
         assert store.acquire(bid) == store.acquire(bid)
         assert len(store.read("k").holders) == 1
 
@@ -112,34 +120,58 @@ class StoreSuite:
 
     def test_the_line_goes_by_rank_and_keeps_newcomers_out(self, store):
         owner, _ = take(store)
-        assert store.stand(QueueEntry("k", "2", label="second"))
-        assert store.stand(QueueEntry("k", "1", label="first"))
-        assert store.read("k").line == ["first", "second"]
+        assert store.enqueue(QueueEntry("k", "2", label="second"))
+        assert store.enqueue(QueueEntry("k", "1", label="first"))
+        assert store.read("k").queue == ["first", "second"]
         store.release("k", owner)
         assert is_refused(store)
         assert is_refused(store, rank="2")
-        assert until(lambda: store.stand(QueueEntry("k", "1", label="first")) == 0)
+        assert until(lambda: store.enqueue(QueueEntry("k", "1", label="first")) == 0)
         take(store, rank="1")
-        assert until(lambda: store.read("k").line == ["second"])
+        assert until(lambda: store.read("k").queue == ["second"])
 
     def test_a_release_wakes_the_first_in_line_alone(self, store):
         owner, _ = take(store)
         for rank in "12":
             until(lambda rank=rank: store.listen(f"inbox{rank}", 0.2) == [])
-            store.stand(QueueEntry("k", rank, inbox=f"inbox{rank}"))
+            store.enqueue(QueueEntry("k", rank, inbox=f"inbox{rank}"))
         store.release("k", owner)
         assert hear(store, "inbox1") == "1"
         assert not store.listen("inbox2", 0.1)
-        store.leave("k", "1")
+        store.dequeue("k", "1")
         assert hear(store, "inbox2") == "2"
 
     def test_a_barrier_refuses_until_it_lapses(self, store):
         store.write("k", [Claim("closed", "a value", 1)])
-        view = store.acquire(AcquireRequest("k", new_id(), barriers=["other", "closed"]))
+        view = store.acquire(
+            AcquireRequest("k", new_id(), conditions={"other": ABSENT, "closed": ABSENT})
+        ).snapshot
         assert [(c.name, c.value) for c in view.claims.values()] == [("closed", "a value")]
         assert not view.holders
-        assert not is_refused(store, "another key", barriers=["closed"])
-        until(lambda: not is_refused(store, barriers=["closed"]))
+        assert not is_refused(store, "another key", conditions={"closed": ABSENT})
+        until(lambda: not is_refused(store, conditions={"closed": ABSENT}))
+
+    def test_a_condition_tolerates_its_own_value_or_no_claim(self, store):
+        store.write("k", [Claim("latest", "mine", 30), Claim("blank", "", 30)])
+        assert is_refused(store, conditions={"latest": "min"})
+        assert is_refused(store, conditions={"blank": ABSENT})
+        assert is_refused(store, conditions={"latest": "mine", "blank": "mine"})
+        conditions = {"missing": "mine", "latest": "mine"}
+        take(store, conditions=conditions, claims=[Claim("new", "v", 30)])
+        assert store.read("k", ["new"]).claims["new"].value == "v"
+        take(store, "unused", conditions=conditions)
+
+    def test_a_refusal_shows_the_claims_that_passed_too(self, store):
+        store.write("k", [Claim(name, "mine", 30) for name in "ab"])
+        owner, _ = take(store)
+        request = AcquireRequest("k", new_id(), conditions={"a": "mine", "c": ABSENT})
+        holders, _, claims = store.acquire(request).snapshot
+        assert ([holder.owner for holder in holders], list(claims)) == ([owner], ["a"])
+        store.enqueue(QueueEntry("k", "1"))
+        store.release("k", owner)
+        until(lambda: store.enqueue(QueueEntry("k", "1")) == 0)
+        assert is_refused(store, rank="1", conditions={"a": "other"})
+        take(store, rank="1", conditions={"a": "mine"})
 
     def test_claims_go_with_a_grant_and_a_release_but_not_with_a_refusal(self, store):
         owner, _ = take(store, claims=[Claim("a", "1", 30)])
@@ -165,7 +197,7 @@ class StoreSuite:
     def test_any_text_is_a_key_of_its_own(self, store):
         for key in AWKWARD_KEYS:
             take(store, key, claims=[Claim("c", "v", 30)])
-        found = dict(store.survey())
+        found = dict(store.scan())
         assert sorted(found) == sorted(AWKWARD_KEYS)
         assert {(len(view.holders), len(view.claims)) for view in found.values()} == {(1, 1)}
 
@@ -173,14 +205,14 @@ class StoreSuite:
         for key in [*AWKWARD_KEYS, "c", "b:c"]:
             take(store, key, claims=[Claim("c", key, 30)])
         for key in [*AWKWARD_KEYS, "c"]:
-            ((found, view),) = store.survey(only=key)
+            ((found, view),) = store.scan(only=key)
             assert (found, len(view.holders), view.claims["c"].value) == (key, 1, key)
-        assert not list(store.survey(only="unused"))
+        assert not list(store.scan(only="unused"))
 
     def test_a_survey_finds_all_of_more_than_a_batch(self, store):
         store.write("k", [Claim(f"c{number}", "v", 60) for number in range(600)])
         store.write_many({key: [Claim("c", key, 60)] for key in "abc"})
-        found = {key: len(view.claims) for key, view in store.survey()}
+        found = {key: len(view.claims) for key, view in store.scan()}
         assert found == {"k": 600, "a": 1, "b": 1, "c": 1}
 
     def test_a_posted_release_takes_effect_and_is_confirmed(self, store):
@@ -196,10 +228,12 @@ class StoreSuite:
 
         def contend(store):
             while len(tokens) < 100:
-                bid = AcquireRequest("k", new_id(), barriers=["absent"] * (len(tokens) % 2))
-                if isinstance(token := store.acquire(bid), int):
+                bid = AcquireRequest(
+                    "k", new_id(), conditions={"c": ABSENT} if len(tokens) % 2 else {}
+                )
+                if isinstance(answer := store.acquire(bid), Granted):
                     assert inside.acquire(blocking=False)
-                    tokens.append(token)
+                    tokens.append(answer.token)
                     time.sleep(0.001)
                     inside.release()
                     store.release("k", bid.owner)

@@ -86,9 +86,9 @@ def _break_the_lock():
     """Two may hold a key, and no claim bars a bid."""
     from celery_dlock.stores.redis.store import RedisStore
 
-    acquire, stand = RedisStore.try_acquire, RedisStore.stand
-    RedisStore.try_acquire = lambda store, bid: acquire(store, bid._replace(limit=2, barriers=()))
-    RedisStore.stand = lambda store, place: stand(store, place._replace(limit=2))
+    acquire, stand = RedisStore.try_acquire, RedisStore.enqueue
+    RedisStore.try_acquire = lambda store, bid: acquire(store, bid._replace(limit=2, conditions={}))
+    RedisStore.enqueue = lambda store, place: stand(store, place._replace(limit=2))
 
 
 def _worker_app(name, history, conf, proxies, broken):

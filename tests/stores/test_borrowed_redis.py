@@ -8,7 +8,7 @@ from celery import Celery
 
 from celery_dlock import ConfigurationError, Lock, TaskSkipped
 from celery_dlock.config.settings import read_settings
-from celery_dlock.stores.base import Claim, QueueEntry
+from celery_dlock.stores.base import ABSENT, Claim, QueueEntry
 from harness.clusters import SentinelGroup
 from harness.processes import free_port
 from harness.servers import Redis
@@ -47,13 +47,13 @@ def test_two_apps_on_one_redis_do_not_meet(redis_server, apart):
         ours, colleagues, theirs = store_of(1), store_of(1), store_of(2)
         owner, _ = take(ours, claims=[Claim("tick", "v", 30)])
         assert is_refused(colleagues)
-        assert not list(theirs.survey())
-        other, _ = take(theirs, barriers=["tick"])
+        assert not list(theirs.scan())
+        other, _ = take(theirs, conditions={"tick": ABSENT})
 
         # Channels span databases, but each process's inbox has a random name.
         for store, name in (ours, "ours"), (theirs, "theirs"):
             store.listen(name, 0)
-            store.stand(QueueEntry("k", name, inbox=name))
+            store.enqueue(QueueEntry("k", name, inbox=name))
         theirs.release("k", other)
         assert hear(theirs, "theirs") == "theirs"
         assert not ours.listen("ours", 0.1)

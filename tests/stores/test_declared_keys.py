@@ -4,7 +4,7 @@ from contextlib import closing
 from itertools import takewhile
 
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import Claim, QueueEntry
+from celery_dlock.stores.base import ABSENT, Claim, QueueEntry
 from celery_dlock.stores.redis.link import _SCRIPTS
 from harness.processes import until
 from harness.store_suite import is_refused, take
@@ -23,13 +23,13 @@ def use_every_script(server, dead, store):
     until(lambda: store.release("k", "nobody") or not server.client.exists("p:lock:lapsed"))
 
     claims = [Claim("c", "v", 30)]
-    owner, token = take(store, barriers=["b"], claims=claims)
-    assert is_refused(store, barriers=["c"])
-    store.stand(QueueEntry("k", "1"))
+    owner, token = take(store, conditions={"b": ABSENT}, claims=claims)
+    assert is_refused(store, conditions={"c": ABSENT})
+    store.enqueue(QueueEntry("k", "1"))
     store.relabel("k", owner, "label")
     store.adopt_token("k", owner, token + 1)
     store.write("k", claims, {"c": "v"})
-    list(store.survey())
+    list(store.scan())
     server.client.flushall()
     assert store.renew([("k", owner)]) == {owner: True}
     store.release("k", owner, claims)

@@ -10,7 +10,7 @@ from celery_dlock import StoreUnavailable
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import AcquireRequest, Claim, QueueEntry, Snapshot
+from celery_dlock.stores.base import AcquireRequest, Claim, QueueEntry, Refused
 from harness.clusters import QUICK_SYNC, Cluster, SentinelGroup, online_replicas
 from harness.processes import free_port, until
 from harness.proxy import Proxy
@@ -178,7 +178,7 @@ def test_a_primary_that_sentinel_has_replaced_is_left_though_it_still_answers(gr
 
     old.kill()
     until(lambda: listener.listen("inbox", 0.1) is None)
-    store.stand(QueueEntry("k", "1", inbox="inbox"))
+    store.enqueue(QueueEntry("k", "1", inbox="inbox"))
     store.release("k", owner)
     assert hear(listener, "inbox") == "1"
 
@@ -253,12 +253,12 @@ def test_keys_spread_over_the_shards_and_stay_locked_while_their_slot_moves(clus
     stale.read("k")
     for _ in cluster.move_slot(name_of(cluster, "k")):
         with suppress(StoreUnavailable):
-            assert isinstance(hasty.acquire(AcquireRequest("k", new_id())), Snapshot)
+            assert isinstance(hasty.acquire(AcquireRequest("k", new_id())), Refused)
     assert is_refused(stale)
     assert store.renew([("k", owner)]) == {owner: True}
     store.release("k", owner)
     assert take(store)[1] > token
-    assert len(list(store.survey())) == 301
+    assert len(list(store.scan())) == 301
 
 
 def test_a_frozen_shard_does_not_cost_the_holds_on_the_others(cluster, connect, stack):

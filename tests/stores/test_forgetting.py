@@ -12,7 +12,7 @@ from celery_dlock import Lock, TaskSkipped
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import AcquireRequest, QueueEntry
+from celery_dlock.stores.base import AcquireRequest, Granted, QueueEntry
 from celery_dlock.stores.redis import past
 from celery_dlock.stores.redis.pause import Closed
 from harness.clusters import Cluster, Independent, SentinelGroup
@@ -119,7 +119,7 @@ def test_calls_on_free_keys_wait_for_the_end_of_the_pause_and_run(site, store_se
 def test_a_store_that_was_never_used_is_not_closed(connect):
     with ThreadPoolExecutor(8) as threads:
         stores = [connect(30) for _ in range(8)]
-        assert all(isinstance(answer, int) for answer in threads.map(ask, stores, "abcdefgh"))
+        assert all(isinstance(answer, Granted) for answer in threads.map(ask, stores, "abcdefgh"))
 
 
 def test_a_flush_closes_the_store_for_a_second_and_a_restart_for_a_renewal_more(
@@ -250,7 +250,7 @@ def test_a_hold_that_a_child_released_just_before_the_loss_outlasts_no_pause(con
 
 def test_waiters_are_told_that_their_places_are_gone(store, redis_server):
     store.listen("inbox", 0)
-    store.stand(QueueEntry("k", "1", inbox="inbox"))
+    store.enqueue(QueueEntry("k", "1", inbox="inbox"))
     flush(redis_server)
     store.read("k")
     until(lambda: store.listen("inbox", 0.1) is None)
@@ -291,7 +291,7 @@ def test_holds_outlast_an_emptied_cluster(folder, clients):
 def test_on_a_cluster_a_loss_is_noticed_for_a_key_that_was_never_used(folder, clients):
     with Cluster(folder, node_timeout=60) as group:
         store = clients(group)(30)
-        assert isinstance(ask(store, "another"), int)
+        assert isinstance(ask(store, "another"), Granted)
         list(map(flush, group.members))
         assert all(isinstance(ask(store, key), Closed) for key in "abcdef")
 
@@ -337,7 +337,7 @@ def test_a_connection_that_outlives_its_epoch_closes_the_store_only_once(connect
     server = behind_a_proxy._client.server(behind_a_proxy._space(""))
     server._take_census = lambda link: setattr(link, "epoch", server.epoch)
     server.epoch = "0" * 12 + "-" + "1" * 12
-    until(lambda: {type(ask(store, new_id())) for store in stores} == {int}, 10)
+    until(lambda: {type(ask(store, new_id())) for store in stores} == {Granted}, 10)
 
 
 def test_a_hold_that_was_taken_away_does_not_come_back_with_a_restart(connect, redis_server):

@@ -136,7 +136,7 @@ def test_repeating_releases_makes_way_for_a_renewal():
         store.acquire(AcquireRequest(key, key))
         owed.put_off(Hold(key, key, "", "", Witness()))
     owed.repeat(until=0)
-    assert ([key for key, _ in store.survey()], len(wakings)) == (["b"], 3)
+    assert ([key for key, _ in store.scan()], len(wakings)) == (["b"], 3)
 
 
 def test_closing_makes_sure_of_a_posted_release(leases, link, redis_server):

@@ -156,7 +156,7 @@ def test_every_server_shows_the_token_that_the_holder_was_given(group, store, al
 
 
 def test_a_grant_spreads_to_a_server_that_voted_against_it(group, store, alone):
-    alone[0].stand(QueueEntry("k", "1"))
+    alone[0].enqueue(QueueEntry("k", "1"))
     owner, _ = take(store)
     until(lambda: owners(alone[0]) == [owner])
     group.members[1].kill()
@@ -184,7 +184,7 @@ def test_bidders_who_split_the_vote_do_not_wait_for_each_other(store, alone):
     rivals = [AcquireRequest("k", new_id()) for _ in alone]
     for server, bid in zip(alone, rivals, strict=True):
         server.acquire(bid)
-    assert not any(store.acquire(AcquireRequest("k", new_id())))
+    assert not any(store.acquire(AcquireRequest("k", new_id())).snapshot)
     for bid in rivals[:2]:
         store.release("k", bid.owner)
     take(store)

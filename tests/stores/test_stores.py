@@ -13,7 +13,7 @@ from kazoo.client import KazooClient
 from celery_dlock import StoreUnavailable
 from celery_dlock.leases.ids import new_id
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import AcquireRequest, Claim, QueueEntry, Snapshot
+from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, QueueEntry, Refused
 from celery_dlock.stores.memory import MemoryStore
 from celery_dlock.stores.proxy import Relay, RelayedStore
 from harness.marks import on_both_stores
@@ -102,7 +102,7 @@ def test_what_the_dead_leave_and_lapsed_claims_are_cleared_away(store_server):
         living.release("first", take(living, "first", claims=[Claim("c", "v", 0.001)])[0])
         for key in map(str, range(20)):
             take(dead, key, claims=[Claim("c", "v", 1)])
-            dead.stand(QueueEntry(key, "1"))
+            dead.enqueue(QueueEntry(key, "1"))
         assert size() > 40
         dead.close()
         # The token and the epoch on Redis; the prefix and its two folders on ZooKeeper.
@@ -139,7 +139,7 @@ def test_on_zookeeper_each_waiter_watches_only_the_node_before_it(zookeeper_serv
     stores = [open_store(zookeeper_server.url, {}, prefix, 30) for _ in range(4)]
     owner, _ = take(stores[0])
     for rank, store in enumerate(stores[1:]):
-        store.stand(QueueEntry("k", str(rank)))
+        store.enqueue(QueueEntry("k", str(rank)))
     watches = [line.strip() for line in ask(zookeeper_server.port, b"wchc").decode().splitlines()]
     watched = sorted(line.rpartition("/")[2] for line in watches if prefix in line)
     assert watched == [f"hold-{owner}", "wait-0", "wait-1"]
@@ -150,12 +150,12 @@ def test_on_zookeeper_each_waiter_watches_only_the_node_before_it(zookeeper_serv
 def test_on_zookeeper_a_place_whose_bid_failed_can_still_be_given_up(zookeeper_server):
     with Proxy(zookeeper_server.port) as link:
         store = open_store(link.route(zookeeper_server.url), {}, uuid.uuid4().hex, 4)
-        store.stand(QueueEntry("k", "1"))
+        store.enqueue(QueueEntry("k", "1"))
         link.swallow_request_with(b"the label", then_cut=True)
         with pytest.raises(StoreUnavailable):
             store.acquire(AcquireRequest("k", "owner", label="the label", rank="1"))
         link.heal()
-        store.leave("k", "1")
+        store.dequeue("k", "1")
         assert not any(store.read("k"))
         store.close()
 
@@ -173,7 +173,7 @@ def test_on_zookeeper_a_bid_that_a_rival_overtook_backs_out(zookeeper_server):
             return found
 
         slow._tree.look = look_and_be_overtaken
-        assert isinstance(slow.acquire(AcquireRequest("k", "slow", limit=2)), Snapshot)
+        assert isinstance(slow.acquire(AcquireRequest("k", "slow", limit=2)), Refused)
         assert len(rival.read("k").holders) == 2
 
 
@@ -189,14 +189,16 @@ def test_on_zookeeper_a_bid_sees_a_claim_that_came_after_its_first_look(zookeepe
             return found
 
         slow._tree.look = look_and_be_overtaken
-        assert list(slow.acquire(AcquireRequest("k", "slow", barriers=["done"])).claims) == ["done"]
+        assert list(
+            slow.acquire(AcquireRequest("k", "slow", conditions={"done": ABSENT})).snapshot.claims
+        ) == ["done"]
         assert not rival.read("k").holders
 
 
 def test_on_zookeeper_a_barred_bid_never_holds_the_key(zookeeper_server):
     with closing(open_store(zookeeper_server.url, {}, uuid.uuid4().hex, 30)) as store:
         store.write("k", [Claim("done", "v", 30)])
-        assert is_refused(store, barriers=["done"])
+        assert is_refused(store, conditions={"done": ABSENT})
         assert store._client.exists(store._tree.locks).cversion == 0
 
 
@@ -222,13 +224,12 @@ claims = st.lists(
     max_size=2,
     unique_by=lambda claim: claim.name,
 )
-barriers = st.lists(names, unique=True)
 conditions = st.dictionaries(names, st.sampled_from(["", "v", "w"]))
 operations = st.one_of(
-    st.tuples(st.just("acquire"), keys, limits, st.just("") | ranks, barriers, claims),
+    st.tuples(st.just("acquire"), keys, limits, st.just("") | ranks, conditions, claims),
     st.tuples(st.just("release"), st.integers(0, 9), claims),
-    st.tuples(st.just("stand"), keys, ranks, limits),
-    st.tuples(st.just("leave"), keys, ranks),
+    st.tuples(st.just("enqueue"), keys, ranks, limits),
+    st.tuples(st.just("dequeue"), keys, ranks),
     st.tuples(st.just("write"), keys, claims, conditions),
 )
 
@@ -241,16 +242,16 @@ def play(store, script, scope):
             bids.append(
                 AcquireRequest(scope + args[0], f"{scope}{number}", args[1], str(number), *args[2:])
             )
-            yield isinstance(store.acquire(bids[-1]), Snapshot)
+            yield isinstance(store.acquire(bids[-1]), Refused)
         elif verb == "release" and bids:
             store.release(*bids[args[0] % len(bids)][:2], args[1])
-        elif verb == "stand":
-            yield store.stand(QueueEntry(scope + args[0], args[1], args[2], str(number))) == 0
+        elif verb == "enqueue":
+            yield store.enqueue(QueueEntry(scope + args[0], args[1], args[2], str(number))) == 0
         elif verb != "release":
             getattr(store, verb)(scope + args[0], *args[1:])
         for view in (store.read(scope + key, "xy") for key in "ab"):
             found = {claim[:2] for claim in view.claims.values()}
-            yield sorted(holder[:2] for holder in view.holders), view.line, found
+            yield sorted(holder[:2] for holder in view.holders), view.queue, found
         yield store.renew([bid[:2] for bid in bids])
 
 

@@ -192,4 +192,4 @@ def test_a_pin_that_was_left_behind_keeps_no_claim_and_is_swept(connect):
         store._client.create(f"{path_of(store, key)}/pin-left", ephemeral=True)
     store.write("a", [Removal("c")])
     until(lambda: store.sweep() or not store._client.get_children(path_of(store, "b")))
-    assert [key for key, _ in store.survey()] == ["b"]
+    assert [key for key, _ in store.scan()] == ["b"]

@@ -10,7 +10,7 @@ import pytest
 from celery_dlock import StoreUnavailable
 from celery_dlock.leases.ids import new_id
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, QueueEntry, Removal
+from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, Granted, QueueEntry, Removal
 from harness.partitions import ProxiedEnsemble, url_of
 from harness.processes import until
 from harness.proxy import Proxy
@@ -53,7 +53,7 @@ def answer_of(operation, *args):
 
 def take_when_free(store):
     bid = AcquireRequest("k", new_id())
-    until(lambda: isinstance(answer_of(store.acquire, bid), int), what="the rival has the key")
+    until(lambda: isinstance(answer_of(store.acquire, bid), Granted), what="the rival has the key")
 
 
 def start_stubborn_holder(site):
@@ -88,7 +88,7 @@ def test_a_deposed_leaders_old_view_drops_no_call(ensemble, connect):
     questions = [
         (reader.read, "k", ["queued"]),
         (writer.write, "k", [Claim("queued", "second", 60)], {"queued": ABSENT}),
-        (bidder.acquire, AcquireRequest("k", new_id(), barriers=["queued"])),
+        (bidder.acquire, AcquireRequest("k", new_id(), conditions={"queued": ABSENT})),
     ]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda question: answer_of(*question), questions)) == [None] * 3
@@ -140,11 +140,11 @@ def test_the_servers_survive_the_end_of_megabytes_of_ephemeral_paths(ensemble, c
         holds = [(key, take(store, key)[0]) for key in keys]
         assert store.renew(holds) == {owner: True for _, owner in holds}
     else:
-        assert not any(store.stand(QueueEntry(key, "1")) for key in keys)
-    assert len(list(witness.survey())) == len(keys)
+        assert not any(store.enqueue(QueueEntry(key, "1")) for key in keys)
+    assert len(list(witness.scan())) == len(keys)
     epoch = witness.ticket() >> 32
     store.close()
-    until(lambda: not list(witness.survey()))
+    until(lambda: not list(witness.scan()))
     assert witness.ticket() >> 32 == epoch
     assert ensemble.is_whole()
     assert ensemble.leader is leader

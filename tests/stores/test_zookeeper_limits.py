@@ -38,7 +38,7 @@ def admin(zookeeper_server):
     ("method", "arguments"),
     [
         ("acquire", [AcquireRequest("other", "owner", label=MEGABYTE)]),
-        ("stand", [QueueEntry("other", "1", label=MEGABYTE)]),
+        ("enqueue", [QueueEntry("other", "1", label=MEGABYTE)]),
         ("relabel", ["k", "owner", MEGABYTE]),
         ("write", ["k", [Claim(str(number), "x" * 2**15, 60) for number in range(33)]]),
         ("write", [MEGABYTE, [Claim("c", "v", 60)]]),
@@ -71,7 +71,7 @@ def test_places_leave_room_for_holds_where_no_second_connection_is_allowed(folde
 
         def stand_everywhere():
             for number in range(100):
-                store.stand(QueueEntry(f"place{number}", "1"))
+                store.enqueue(QueueEntry(f"place{number}", "1"))
 
         with closing(store):
             with pytest.raises(StoreUnavailable, match="maxClientCnxns"):
@@ -88,13 +88,13 @@ def test_a_waiter_in_a_further_session_is_woken_and_gives_up_its_place(zookeeper
         owner, _ = take(store)
         numbers = count()
         while len(store._shards) == 1:
-            store.stand(QueueEntry(f"place{next(numbers)}", "1"))
+            store.enqueue(QueueEntry(f"place{next(numbers)}", "1"))
         store.listen("inbox", 0)
-        assert store.stand(QueueEntry("k", "1", inbox="inbox"))
+        assert store.enqueue(QueueEntry("k", "1", inbox="inbox"))
         store.release("k", owner)
         assert store.listen("inbox", 30) == ["1"]
         take(store, rank="1")
-        assert not store.read("k").line
+        assert not store.read("k").queue
 
 
 class BeforeThreeFive(Proxy):

@@ -131,7 +131,7 @@ def test_celery_finds_the_command_and_check_passes(site, store_server):
     assert f"store       {store_server.url}\n" in check.logs()
     assert "round trip" in check.logs()
     assert "warning" not in check.logs()
-    assert not list(site.store.survey())
+    assert not list(site.store.scan())
 
 
 def test_check_warns_of_eviction_and_shows_no_password(site, dlock, folder):

@@ -162,7 +162,7 @@ def test_a_beat_does_not_take_over_halfway_through_its_tenants(site):
     class ForEachTenant(Scheduler):
         def apply_entry(self, entry, producer=None):
             super().apply_entry(entry, producer)
-            until(lambda: not any(view.claims for _, view in site.store.survey()))
+            until(lambda: not any(view.claims for _, view in site.store.scan()))
             super().apply_entry(entry, producer)
 
     first, second = scheduler_of(site), scheduler_of(site, ForEachTenant)

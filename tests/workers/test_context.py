@@ -29,7 +29,7 @@ def test_another_tenants_call_waits_and_the_same_tenants_is_skipped(site, protoc
         send_for(site, "secret-a").get(30)
     others = [send_for(site, "secret-b"), send_for(site, "secret-c"), site.send()]
     site.wait_for_line(3)
-    assert "secret" not in str(list(site.store.survey()))
+    assert "secret" not in str(list(site.store.scan()))
     site.open("go")
     assert len({call.get(30) for call in [holder, *others]}) == 4
     assert site.most_at_once() == 1

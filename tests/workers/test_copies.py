@@ -22,7 +22,7 @@ def impatient(site):
 
 
 def kinds_of_claims(site):
-    return [name.partition("-")[0] for _, view in site.store.survey() for name in view.claims]
+    return [name.partition("-")[0] for _, view in site.store.scan() for name in view.claims]
 
 
 @on_both_stores
@@ -163,9 +163,7 @@ def test_the_retries_of_two_copies_are_copies_of_each_other(site):
     message = queued_message(site)
     worker = site.worker()
     until(lambda: "done" in kinds_of_claims(site) and not site.status().holders)
-    site.store.write(
-        "k", [c._replace(ttl=0) for c in dict(site.store.survey())["k"].claims.values()]
-    )
+    site.store.write("k", [c._replace(ttl=0) for c in dict(site.store.scan())["k"].claims.values()])
     publish(site, message, "copy", redelivered=True)
     until(lambda: DROPPED in worker.logs())
     assert call.get(30)
@@ -209,8 +207,8 @@ def test_only_an_attempt_that_can_have_copies_leaves_a_record(site):
     site.worker()
     assert site.send().get(30)
     site.wait_until_free()
-    assert not list(site.store.survey())
+    assert not list(site.store.scan())
     assert site.work.apply_async(["k"], countdown=0.01).get(30)
     site.wait_until_free()
-    (record,) = dict(site.store.survey())["k"].claims.values()
+    (record,) = dict(site.store.scan())["k"].claims.values()
     assert 7200 < record.ttl <= 7500

@@ -489,10 +489,10 @@ def test_eviction_spares_held_locks_and_a_full_server_still_renews(site, store_s
     assert client.info("stats")["evicted_keys"] > 1000
     client.config_set("maxmemory", 1)
     outlast(LEASE * 1.5)
-    assert len(dict(site.store.survey())) == 50
+    assert len(dict(site.store.scan())) == 50
     for lock in locks:
         lock.release()
-    assert not list(site.store.survey())
+    assert not list(site.store.scan())
 
 
 def test_a_policy_that_evicts_locks_is_reported_at_start(site, store_server):

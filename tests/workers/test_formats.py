@@ -73,8 +73,8 @@ def fill(url):
     store = open_store(url, {}, "golden", 30)
     token = store.acquire(
         AcquireRequest("a/b", "owner", label="{}", claims=[Claim("name", "value", 60)])
-    )
-    store.stand(QueueEntry("a/b", "0123", 2, "{}", "inbox"))
+    ).token
+    store.enqueue(QueueEntry("a/b", "0123", 2, "{}", "inbox"))
     return store, token
 
 
@@ -112,7 +112,7 @@ def test_headers_labels_and_claims_of_a_real_call(site):
     queue, tag = site.conf["task_default_queue"], digest("work")[:16]
 
     def claims():
-        found = {(k, n): c.value for k, view in site.store.survey() for n, c in view.claims.items()}
+        found = {(k, n): c.value for k, view in site.store.scan() for n, c in view.claims.items()}
         return {(key, name): value for (key, name), value in found.items() if name != "alive"}
 
     # In a context of its own, which holds no lock that another test left behind.
@@ -160,7 +160,7 @@ def test_the_claim_of_a_tick(site):
     entry = Scheduler.Entry("tick", "work", schedule=60, args=["k"], app=site.app)
     service.scheduler.apply_entry(entry)
     identity = digest('"tick" [60.0] null null null ["\\"k\\""]')
-    assert {key: list(view.claims) for key, view in site.store.survey()} == {
+    assert {key: list(view.claims) for key, view in site.store.scan()} == {
         f"beat:work:{identity}": ["tick"]
     }
 

@@ -347,9 +347,9 @@ def test_a_wait_for_a_nested_lock_is_ended_and_leaves_the_line(app):
     interrupt.accept_signals()
     store = runtime.runtime_of(app).leases.store
     assert in_thread(Lock("inner", app=app).acquire).result(20)
-    with losing(lambda: store.read("inner").line) as run, pytest.raises(LockLost):
+    with losing(lambda: store.read("inner").queue) as run, pytest.raises(LockLost):
         run(lambda: Lock("inner", app=app).acquire(timeout=20))
-    until(lambda: not store.read("inner").line)
+    until(lambda: not store.read("inner").queue)
 
 
 @pytest.mark.parametrize("on_lock_lost", ["interrupt", "continue"])

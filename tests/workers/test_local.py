@@ -43,7 +43,7 @@ def test_ten_threads_that_share_a_lock_all_get_it_one_at_a_time(site):
     tokens = [note.token for note in site.seen("start")]
     assert (len(tokens), site.most_at_once()) == (50, 1)
     assert tokens == sorted(set(tokens))
-    until(lambda: not list(site.store.survey()))
+    until(lambda: not list(site.store.scan()))
 
 
 @on_both_stores
@@ -197,7 +197,7 @@ def test_an_eager_call_holds_through_its_hooks_and_its_retries(site):
         assert site.status().holders
         site.open("go")
         assert call.result(30).get()
-    assert not list(site.store.survey())
+    assert not list(site.store.scan())
 
 
 def test_a_locked_errback_runs(site):

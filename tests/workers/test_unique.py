@@ -154,7 +154,7 @@ def test_a_sender_that_dies_before_its_publish_costs_no_call(site):
     sender = multiprocessing.get_context("fork").Process(target=die, args=(site.folder, site.conf))
     sender.start()
     sender.join()
-    assert list(site.store.survey(only="k"))
+    assert list(site.store.scan(only="k"))
     assert site.send().id == site.send().id
     assert queued(site) == 1
 
@@ -320,7 +320,7 @@ def test_a_call_that_died_with_its_worker_stands_for_no_other(site, options):
     worker = site.worker()
     with site.held_elsewhere():
         waiter = site.work.apply_async(["k"], **options)
-        until(lambda: "worker" in str(list(site.store.survey(only="k"))))
+        until(lambda: "worker" in str(list(site.store.scan(only="k"))))
         assert site.work.apply_async(["k"], **options).id == waiter.id
         worker.kill()
         until(lambda: site.work.apply_async(["k"], **options).id != waiter.id)
@@ -332,10 +332,10 @@ def test_on_redis_a_killed_worker_is_missed_at_once_and_a_silent_one_soon(site, 
     worker = site.worker("solo")
     with site.held_elsewhere():
         waiter = site.send()
-        until(lambda: "worker" in str(list(site.store.survey(only="k"))))
+        until(lambda: "worker" in str(list(site.store.scan(only="k"))))
         worker.kill(how)
         if how == "SIGKILL":
-            (key,) = [key for key, _ in site.store.survey() if key.startswith("worker:")]
+            (key,) = [key for key, _ in site.store.scan() if key.startswith("worker:")]
             site.store.write(key, [Claim("alive", "for longer than this test", 600)])
         until(lambda: site.send().id != waiter.id)
 
@@ -425,7 +425,7 @@ def test_a_call_that_starts_before_its_sender_is_done_leaves_no_claim(site):
         first = site.send()
     finally:
         after_task_publish.disconnect(let_it_finish)
-    until(lambda: not list(site.store.survey()), 10)
+    until(lambda: not list(site.store.scan()), 10)
     assert site.send().id != first.id
 
 

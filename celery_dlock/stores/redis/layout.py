@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import quote
 from zlib import crc32
@@ -29,7 +29,7 @@ class Space:
     def claim(self, key: str, name: str) -> str:
         return f"{self._start}claim:{name}:{key}"
 
-    def names(self, key: str, claims: Sequence[str]) -> list[str]:
+    def names(self, key: str, claims: Iterable[str]) -> list[str]:
         """A key's hash, and these of its claims."""
         names = [self.hash(key)]
         for name in claims:
@@ -73,7 +73,7 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def read_view(reply: Any, names: Sequence[str]) -> Snapshot:
+def read_view(reply: Any, names: Iterable[str]) -> Snapshot:
     """From what the prelude's `view` returns, for the claims of these names."""
     now, fields, claims = reply
     view = Snapshot([], [], {})
@@ -85,7 +85,7 @@ def read_view(reply: Any, names: Sequence[str]) -> Snapshot:
             age = (now - int(since)) / 1000
             view.holders.append(Holder(field[1:], label, int(token), age, left))
         else:
-            view.line.append(label)
+            view.queue.append(label)
     for name, value, ttl in zip(names, claims[::2], claims[1::2], strict=True):
         if value is not None:
             view.claims[name] = Claim(name, value, max(ttl, 1) / 1000)

@@ -5,7 +5,7 @@ from time import monotonic, sleep
 from typing import NamedTuple
 
 from celery_dlock.errors import StoreUnavailable
-from celery_dlock.stores.base import AcquireRequest, Snapshot, Store
+from celery_dlock.stores.base import AcquireRequest, Granted, Refused, Store
 
 ASK_EVERY = 0.25
 LONGEST_WAIT = 0.75
@@ -19,8 +19,8 @@ class Closed(NamedTuple):
 
 
 def wait_out(
-    store: Store, ask: Callable[[AcquireRequest], int | Snapshot | Closed], bid: AcquireRequest
-) -> int | Snapshot:
+    store: Store, ask: Callable[[AcquireRequest], Granted | Refused | Closed], bid: AcquireRequest
+) -> Granted | Refused:
     """Asks again during the pause too, so that a hold that comes back refuses the bid at once."""
     give_up = 0.0
     while isinstance(answer := ask(bid), Closed):

@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
-from celery_dlock.stores.base import AcquireRequest, Claim, Conditions, QueueEntry, Snapshot, Store
+from celery_dlock.stores.base import (
+    AcquireRequest,
+    Claim,
+    Conditions,
+    Granted,
+    QueueEntry,
+    Refused,
+    Snapshot,
+    Store,
+)
 from celery_dlock.stores.redis.checkup import check_up
 from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_view
@@ -53,23 +62,24 @@ class RedisStore(Store):
     def is_present(self, name: str) -> bool:
         return self._presence.of(name)
 
-    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
+    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
         return wait_out(self, self.try_acquire, bid)
 
-    def try_acquire(self, bid: AcquireRequest) -> int | Snapshot | Closed:
-        key, owner, limit, label, rank, barriers, claims = bid
+    def try_acquire(self, bid: AcquireRequest) -> Granted | Refused | Closed:
+        key, owner, limit, label, rank, conditions, claims = bid
         space = self._space(key)
-        keys = space.names(key, barriers)
-        args: list[Argument] = [f"h{owner}", limit, self._lease_ms, label, rank, len(barriers)]
+        keys = space.names(key, conditions)
+        args: list[Argument] = [f"h{owner}", limit, self._lease_ms, label, rank, len(conditions)]
+        args += conditions.values()
         space.add_claims(keys, args, key, claims)
         reply = self._script("acquire", space, keys, args, replicated=True)
         if isinstance(reply, str):
             self._renewals.note_grant(owner, reply, label, limit)
-            return int(reply)
+            return Granted(int(reply))
         if isinstance(reply, int):
             self._scripts.close_shard(space, reply / 1000)
             return Closed(reply / 1000)
-        return read_view(reply, barriers)
+        return Refused(read_view(reply, conditions))
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         space = self._space(key)
@@ -112,13 +122,13 @@ class RedisStore(Store):
         seconds, microseconds = self._client.on(self._space(key), Server.command, "TIME")
         return int(seconds) * 1_000_000 + int(microseconds)
 
-    def stand(self, place: QueueEntry) -> float:
+    def enqueue(self, place: QueueEntry) -> float:
         key, rank, limit, label, inbox = place
         space, channel = self._space(key), self._client.layout.channel(inbox)
         args: list[Argument] = [rank, limit, self._lease_ms, channel, label]
         return float(self._script("stand", space, [space.hash(key)], args) / 1000)
 
-    def leave(self, key: str, rank: str) -> None:
+    def dequeue(self, key: str, rank: str) -> None:
         space = self._space(key)
         self._script("remove", space, [space.hash(key)], [f"p{rank}"])
 
@@ -154,7 +164,7 @@ class RedisStore(Store):
         reply = self._script("read", space, space.names(key, names), (), replicated=True)
         return read_view(reply, names)
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
+    def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         return survey(self._client, only)
 
     def sweep(self) -> None:

@@ -15,7 +15,9 @@ from celery_dlock.stores.base import (
     AcquireRequest,
     Claim,
     Conditions,
+    Granted,
     QueueEntry,
+    Refused,
     Removal,
     Snapshot,
     Store,
@@ -61,29 +63,32 @@ class RedlockStore(Store):
                 "For a limit above 1, use one Redis, Sentinel, Cluster or ZooKeeper."
             )
 
-    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
+    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
         self.check_limit(bid.limit)
         return wait_out(self, self._try_acquire, bid)
 
-    def _try_acquire(self, bid: AcquireRequest) -> int | Snapshot | Closed:
+    def _try_acquire(self, bid: AcquireRequest) -> Granted | Refused | Closed:
         give_up = monotonic() + self.lease / 2
         for attempt in range(SPLIT_VOTE_TRIES):
-            answer: int | Snapshot | Closed | None = None
+            answer: Granted | Refused | Closed | None = None
             try:
                 answer = self._vote(bid, give_up)
             finally:
-                if not isinstance(answer, int):
+                if not isinstance(answer, Granted):
                     self._undo(bid)
-            if not isinstance(answer, Snapshot) or any(answer):
+            if not isinstance(answer, Refused):
+                return answer
+            holders, queue, claims = answer.snapshot
+            if holders or queue or bid.is_refused_by(claims):
                 return answer
             sleep(random.uniform(0, SPLIT_VOTE_PAUSE * 2**attempt))
-        return Snapshot([], [], {})
+        return Refused(Snapshot([], [], claims))
 
-    def _vote(self, bid: AcquireRequest, give_up: float) -> int | Snapshot | Closed:
+    def _vote(self, bid: AcquireRequest, give_up: float) -> Granted | Refused | Closed:
         granted: set[RedisStore] = set()
 
-        def vote(store: RedisStore) -> int | Snapshot | Closed:
-            if isinstance(answer := store.try_acquire(bid._replace(claims=())), int):
+        def vote(store: RedisStore) -> Granted | Refused | Closed:
+            if isinstance(answer := store.try_acquire(bid._replace(claims=())), Granted):
                 granted.add(store)
             return answer
 
@@ -97,7 +102,8 @@ class RedlockStore(Store):
             closed = [answer for answer in answers.values() if isinstance(answer, Closed)]
             if len(tokens) + len(closed) >= self._majority:
                 return min(closed)
-            return self._merge([view for view in answers.values() if isinstance(view, Snapshot)])
+            refusals = [answer for answer in answers.values() if isinstance(answer, Refused)]
+            return Refused(self._merge([refusal.snapshot for refusal in refusals]))
 
         def confirm(store: RedisStore) -> None:
             if store not in granted:
@@ -112,7 +118,7 @@ class RedlockStore(Store):
         self._ask(confirm)
         if monotonic() > give_up:
             raise StoreUnavailable(f"A majority of {self.address} took over half the lease.")
-        return token
+        return Granted(token)
 
     def _refuse_aliases(self, members: Iterable[Member]) -> None:
         """Two names of one server would make a majority that one failure can take away."""
@@ -157,7 +163,7 @@ class RedlockStore(Store):
         if held := self._held.get(owner):
             label, token = held
             answer = store.try_acquire(AcquireRequest(key, owner, label=label, rank=FRONT_RANK))
-            if isinstance(answer, int):
+            if isinstance(answer, Granted):
                 store.adopt_token(key, owner, token)
             elif isinstance(answer, Closed):
                 store.put_back(key, owner, label, token)
@@ -172,15 +178,15 @@ class RedlockStore(Store):
     def ticket(self, key: str = "") -> int:
         return max(self._ask(RedisStore.ticket).values())
 
-    def stand(self, place: QueueEntry) -> float:
+    def enqueue(self, place: QueueEntry) -> float:
         answers = self._ask(
-            lambda store: store.stand(place),
+            lambda store: store.enqueue(place),
             lambda answers: list(answers.values()).count(0) >= self._majority,
         )
         return sorted(answers.values())[self._majority - 1]
 
-    def leave(self, key: str, rank: str) -> None:
-        self._ask(lambda store: store.leave(key, rank))
+    def dequeue(self, key: str, rank: str) -> None:
+        self._ask(lambda store: store.dequeue(key, rank))
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         ranks = self._inboxes.take(inbox, timeout)
@@ -220,10 +226,10 @@ class RedlockStore(Store):
         views = self._ask(lambda store: store.read(key, names), lambda answers: False)
         return self._merge(list(views.values()), claim_votes=self._majority)
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
+    def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         views = defaultdict(list)
         for member in self._quorum.roll_call(RedisStore.ticket):
-            for key, view in member.store.survey(only):
+            for key, view in member.store.scan(only):
                 views[key].append(view)
         merged = ((key, self._merge(seen)) for key, seen in views.items())
         return ((key, view) for key, view in merged if any(view))
@@ -271,9 +277,9 @@ class RedlockStore(Store):
         votes = Counter(claim[:2] for claim in seen)
         seen.sort(key=lambda claim: votes[claim[:2]])
         claims = {claim.name: claim for claim in seen if votes[claim[:2]] >= claim_votes}
-        line = max((view.line for view in views), key=len, default=[])
+        line = max((view.queue for view in views), key=len, default=[])
         return Snapshot(list(holders.values()), line, claims)
 
 
-def _tokens(answers: Answers[int | Snapshot | Closed]) -> list[int]:
-    return [answer for answer in answers.values() if isinstance(answer, int)]
+def _tokens(answers: Answers[Granted | Refused | Closed]) -> list[int]:
+    return [answer.token for answer in answers.values() if isinstance(answer, Granted)]

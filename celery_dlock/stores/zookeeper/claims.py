@@ -5,7 +5,7 @@ A node holds "<lifetime in ms> <value>", and its lifetime runs from its mtime.
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from typing import Any
 
@@ -56,7 +56,7 @@ class Claims:
         node = node_name(f"{name}:{key}")
         return f"{self.folder}/{zlib.crc32(node.encode()) % BUCKETS:02x}/{node}"
 
-    def request(self, key: str, names: Sequence[str]) -> dict[str, Any]:
+    def request(self, key: str, names: Iterable[str]) -> dict[str, Any]:
         return {name: self._session.client.get_async(self._path(key, name)) for name in names}
 
     def collect(self, requests: dict[str, Any]) -> dict[str, Claim]:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from kazoo import exceptions
 
-from celery_dlock.stores.base import AcquireRequest, Snapshot
+from celery_dlock.stores.base import AcquireRequest, Granted, Refused, Snapshot
 from celery_dlock.stores.zookeeper.heartbeat import Heartbeat
 from celery_dlock.stores.zookeeper.nodes import Node, OwnNodes
 from celery_dlock.stores.zookeeper.paths import parent
@@ -23,30 +23,32 @@ class Holds:
         self._session, self._client, self._tree, self._own = session, session.client, tree, own
         self._claims, self._heartbeat = tree.claims, heartbeat
 
-    def acquire(self, path: str, bid: AcquireRequest, asked: float) -> int | Snapshot:
+    def acquire(self, path: str, bid: AcquireRequest, asked: float) -> Granted | Refused:
         node, began, generation = self._own.nodes[path], monotonic(), self._session.generation
         first_try, node.renewed = not node.renewed, began
         token = self._take_unused(bid, path) if first_try and not bid.rank else None
         answer = token or self._take_in_turn(bid, path, first_try)
         if isinstance(answer, Snapshot):
             self._own.mark_gone(path)
-            return answer
+            return Refused(answer)
         self._heartbeat.confirm(asked, began, generation)
         if bid.claims:
             self._claims.write(bid.key, bid.claims)
-        return answer
+        return Granted(answer)
 
     def _take_unused(self, bid: AcquireRequest, path: str) -> int | None:
         """The usual case in the fewest requests: the key has no folder, and no claim bars it."""
         # Unseen, a barrier would leave a hold for a moment, for which another call is skipped.
-        if bid.barriers and self._tree.look(bid.key, bid.barriers, fresh=False) != (None, {}):
-            return None
+        if bid.conditions:
+            children, claims = self._tree.look(bid.key, bid.conditions, fresh=False)
+            if children is not None or bid.is_refused_by(claims):
+                return None
         with suppress(Conflict):
             creation = self._create(bid, path, folder_exists=False)
             # Again, for a holder that has come, written a claim and gone meanwhile.
-            barriers = self._claims.request(bid.key, bid.barriers)
+            barriers = self._claims.request(bid.key, bid.conditions)
             token = self._created(creation)
-            if self._claims.collect(barriers):
+            if bid.is_refused_by(self._claims.collect(barriers)):
                 self._back_out(path)
             self._own.nodes[path].alone = True
             return token
@@ -55,13 +57,14 @@ class Holds:
     def _take_in_turn(self, bid: AcquireRequest, path: str, first_try: bool) -> int | Snapshot:
         folder = self._tree.folder(bid.key)
         # A waiter that is refused on an old view only waits on, and a grant is verified.
-        children, claims = self._tree.look(bid.key, bid.barriers, not (bid.rank and first_try))
+        children, claims = self._tree.look(bid.key, bid.conditions, not (bid.rank and first_try))
         names = children or ()
         if HOLD + bid.owner in names:
             return self._verify(bid, path, None)
-        if claims or not admits_among(bid.limit, bid.rank, names):
+        is_refused = bid.is_refused_by(claims)
+        if is_refused or not admits_among(bid.limit, bid.rank, names):
             view = self._tree.view(folder, children, claims)
-            if not claims and len(view.holders) < len(named(HOLD, names)):
+            if not is_refused and len(view.holders) < len(named(HOLD, names)):
                 raise Conflict
             return view
         token = self._verify(bid, path, self._create(bid, path, children is not None, names))
@@ -98,7 +101,7 @@ class Holds:
         """Look again after creating a hold: a rival or a claim may have got in between."""
         folder = self._tree.folder(bid.key)
         # Either way there is a write, and a session's reads are at least as new as that.
-        children, claims = self._tree.look(bid.key, bid.barriers, fresh=not creation)
+        children, claims = self._tree.look(bid.key, bid.conditions, fresh=not creation)
         token = self._created(creation) if creation else None
         holds = named(HOLD, children)
         if token is None or len(holds) > bid.limit:
@@ -107,8 +110,8 @@ class Holds:
             token = next((holder.token for holder in senior if holder.owner == bid.owner), None)
         # A repeated bid may meet the claims that its own grant wrote.
         ours = set() if creation else {claim[:2] for claim in bid.claims}
-        barred = any(claim[:2] not in ours for claim in claims.values())
-        if token is None or barred:
+        others = {name: claim for name, claim in claims.items() if claim[:2] not in ours}
+        if token is None or bid.is_refused_by(others):
             self._back_out(path)
         self._own.nodes[path].alone = len(children or ()) == 1
         return token

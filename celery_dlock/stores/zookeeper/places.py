@@ -27,7 +27,7 @@ class Places:
         self._session, self._client, self._tree, self._own = session, session.client, tree, own
         self._wakings = wakings
 
-    def stand(self, path: str, place: QueueEntry) -> bool:
+    def enqueue(self, path: str, place: QueueEntry) -> bool:
         node = self._own.nodes[path]
         node.renewed, previous = monotonic(), node.place
         node.on_event = node.on_event or partial(self._wake, place.inbox, path)

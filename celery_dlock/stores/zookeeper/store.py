@@ -8,7 +8,16 @@ from time import monotonic
 from typing import Any
 
 from celery_dlock.errors import ConfigurationError, StoreUnavailable
-from celery_dlock.stores.base import AcquireRequest, Claim, Conditions, QueueEntry, Snapshot, Store
+from celery_dlock.stores.base import (
+    AcquireRequest,
+    Claim,
+    Conditions,
+    Granted,
+    QueueEntry,
+    Refused,
+    Snapshot,
+    Store,
+)
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.checkup import refuse_mistakes
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
@@ -38,7 +47,7 @@ class ZooKeeperStore(Store):
         self._requested_lease = self.lease = lease
         self.address = first.session.address
 
-    def acquire(self, bid: AcquireRequest) -> int | Snapshot:
+    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
         path, asked = self._tree.hold(bid.key, bid.owner), monotonic()
         # A grant also removes the bidder's place.
         places = [self._tree.place(bid.key, bid.rank)] if bid.rank else []
@@ -82,14 +91,14 @@ class ZooKeeperStore(Store):
     def ticket(self, key: str = "") -> int:
         return self._shard(0).session.run(self._tree.touch)
 
-    def stand(self, place: QueueEntry) -> float:
+    def enqueue(self, place: QueueEntry) -> float:
         path = self._tree.place(place.key, place.rank)
         with self._own.changing(path):
             self._own.reserve(path, is_hold=False)
             shard = self._shard_of(path)
-            return 0 if shard.session.run(shard.places.stand, path, place) else self.lease
+            return 0 if shard.session.run(shard.places.enqueue, path, place) else self.lease
 
-    def leave(self, key: str, rank: str) -> None:
+    def dequeue(self, key: str, rank: str) -> None:
         if (path := self._tree.place(key, rank)) in self._own.nodes:
             self._remove(path)
 
@@ -113,8 +122,8 @@ class ZooKeeperStore(Store):
             lambda: tree.view(tree.folder(key), *tree.look(key, names))
         )
 
-    def survey(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
-        return self._shard(0).tree.survey(only)
+    def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
+        return self._shard(0).tree.scan(only)
 
     def sweep(self) -> None:
         tree = self._shard(0).tree

@@ -43,7 +43,7 @@ class Tree:
         return int(stat.mzxid)
 
     def look(
-        self, key: str, names: Sequence[str], fresh: bool = True
+        self, key: str, names: Collection[str], fresh: bool = True
     ) -> tuple[list[str] | None, dict[str, Claim]]:
         """The children of a key's folder, if there is one, and those claims that exist."""
         with self._session.up_to_date(self.locks) if fresh else nullcontext():
@@ -68,10 +68,10 @@ class Tree:
                 age = max(self._session.now() - stat.ctime / 1000, 0)
                 view.holders.append(Holder(name.removeprefix(HOLD), label, stat.czxid, age, None))
             else:
-                view.line.append(label)
+                view.queue.append(label)
         return view
 
-    def survey(self, only: str) -> Iterator[tuple[str, Snapshot]]:
+    def scan(self, only: str) -> Iterator[tuple[str, Snapshot]]:
         run = self._session.run
         claims: defaultdict[str, dict[str, Claim]] = defaultdict(dict)
         for bucket in run(self._below, self.claims.folder):

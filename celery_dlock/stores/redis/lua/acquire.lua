@@ -1,11 +1,20 @@
--- KEYS: index, hash, barriers..., claims to write...
--- ARGV: field of the hold, limit, lease, label, rank, number of barriers, (lifetime, value)...
+-- KEYS: index, hash, claims with a condition..., claims to write...
+-- ARGV: field of the hold, limit, lease, label, rank, number of conditions,
+--   the value that each tolerates ('' for none)..., (lifetime, value)...
 -- Returns the token, or what stands in the way, or how long the store stays closed.
 local hash, hold, rank = KEYS[2], ARGV[1], ARGV[5]
-local last_barrier = 2 + ARGV[6]
+local last_condition = 2 + ARGV[6]
+
+local function conditions_pass()
+  for i = 3, last_condition do
+    local value, tolerated = redis.call('GET', KEYS[i]), ARGV[i + 4]
+    if value and (tolerated == '' or value ~= tolerated) then return false end
+  end
+  return true
+end
 
 local token
-if redis.call('EXISTS', unpack(KEYS, 2, last_barrier)) > 0 then
+if redis.call('EXISTS', unpack(KEYS, 2, last_condition)) > 0 then
   local state, limit = load(hash), tonumber(ARGV[2])
   local admitted = state.holds + state.places < limit
   if rank ~= '' then
@@ -14,11 +23,9 @@ if redis.call('EXISTS', unpack(KEYS, 2, last_barrier)) > 0 then
   if state.fields[hold] then
     -- The reply to this very bid was lost.
     token = string.match(state.fields[hold], '^%d+ (%d+)')
-  elseif not admitted
-    or (last_barrier > 2 and redis.call('EXISTS', unpack(KEYS, 3, last_barrier)) > 0)
-  then
+  elseif not (admitted and conditions_pass()) then
     if state.lapsed then announce(state) end
-    return view(hash, 3, last_barrier)
+    return view(hash, 3, last_condition)
   end
 end
 if not token then
@@ -31,6 +38,6 @@ end
 local deadline = digits(now + ARGV[3])
 redis.call('HSET', hash, hold, deadline .. ' ' .. token .. ' ' .. digits(now) .. ' ' .. ARGV[4])
 redis.call('ZADD', index, deadline, hash)
-write_claims(last_barrier + 1, 7)
+write_claims(last_condition + 1, 7 + ARGV[6])
 if rank ~= '' and redis.call('HDEL', hash, 'p' .. rank) == 1 then settle(hash) end
 return token
