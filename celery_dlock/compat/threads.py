@@ -1,7 +1,8 @@
-"""Threads of the operating system, which go on while a greenlet computes without yielding."""
+"""Native threads and locks, which keep working under gevent while a greenlet does not yield."""
 
 import _thread
 import importlib
+import logging
 import sys
 import threading
 from collections.abc import Callable
@@ -28,27 +29,59 @@ def spawn(target: Callable[[], object], name: str) -> None:
 
 
 mutex: Callable[[], threading.Lock] = _unpatched("allocate_lock")
-"""Makes a lock for sections that never yield."""
+"""Makes a lock for code that never switches greenlets while it holds the lock."""
 
 thread_id: Callable[[], int] = _unpatched("get_ident")
-"""The same for all the greenlets of a thread."""
+"""The id of the native thread, which all its greenlets share."""
 
 
 def socket_domain() -> Callable[[], int]:
-    """Tells apart callers who cannot share a socket: gevent ties one to its thread's hub."""
+    """A function whose result is equal for callers that may share a socket.
+
+    gevent ties a socket to the thread that opened it. Without gevent, all threads may share.
+    """
     return thread_id if is_green() else int
 
 
-class Bell:
-    """Ends the sleep of one native thread, now or when it next sleeps."""
+class Job:
+    """A native thread that sleeps for `pause()` seconds, calls `one_round`, and starts over."""
 
-    def __init__(self) -> None:
-        self._silence = mutex()
-        self._silence.acquire()
+    def __init__(
+        self, name: str, one_round: Callable[[], object], pause: Callable[[], float]
+    ) -> None:
+        self._name, self._one_round, self._pause = name, one_round, pause
+        self._is_stopped = False
+        # Plain locks serve as events here, because gevent patches `threading.Event`.
+        self._asleep, self._running = mutex(), mutex()
+        self._asleep.acquire()
 
-    def ring(self) -> None:
+    def start(self) -> None:
+        spawn(self._run, f"dlock-{self._name}")
+
+    def wake(self) -> None:
+        """End the present sleep, or skip the next."""
         with suppress(RuntimeError):
-            self._silence.release()
+            self._asleep.release()
 
-    def wait(self, seconds: float) -> None:
-        self._silence.acquire(timeout=max(seconds, 0))
+    def stop(self, wait: bool = False) -> None:
+        self._is_stopped = True
+        self.wake()
+        if wait:
+            with self._running:
+                pass
+
+    def _run(self) -> None:
+        is_failing = False
+        with self._running:
+            while not self._is_stopped:
+                self._asleep.acquire(timeout=max(self._pause(), 0))
+                try:
+                    if not self._is_stopped:
+                        self._one_round()
+                    is_failing = False
+                except Exception:
+                    # Only the first of a series is logged, as there are many rounds a second.
+                    if not is_failing:
+                        logger = logging.getLogger("celery_dlock")
+                        logger.exception("The lock %s failed, and carries on.", self._name)
+                    is_failing = True

@@ -1,1 +1,1 @@
-"""Holding and waiting, on any store. To this layer a task is only a name in a label or an event."""
+"""Holding keys and waiting for them, on any store. This layer knows nothing of Celery's tasks."""

@@ -1,25 +1,25 @@
-"""Waiting for a key in the calling thread."""
+"""Waiting for a key by blocking the calling thread, as a `Lock` or an inline call does."""
 
 import threading
+from contextlib import AbstractContextManager
 from time import monotonic
-from types import TracebackType
 
 from celery_dlock.leases.wait_queue import Waiter, WaitQueue
 
 
-class Turns:
-    """A place in a line, kept from the first `wait` to the end of the `with` block."""
+class Turns(AbstractContextManager["Turns"]):
+    """Keeps a thread in a wait queue, from its first `wait` to the end of the `with` block."""
 
     def __init__(
         self,
-        line: WaitQueue,
+        queue: WaitQueue,
         key: str,
         limit: int,
         timeout: float | None,
         task: str = "",
         id: str = "",
     ) -> None:
-        self._line = line
+        self._queue = queue
         self._turn = threading.Event()
         self._waiter = Waiter(key, limit, self._turn.set, task, id)
         self._since = monotonic()
@@ -38,20 +38,16 @@ class Turns:
         return min(self._timeout - self.waited, threading.TIMEOUT_MAX)
 
     def wait(self) -> bool:
-        """Sleep until it is worth bidding. False if the time ran out first."""
+        """Sleep until it is worth trying to acquire the key. False if the time ran out first."""
         if self.time_left <= 0:
             return False
         self._turn.clear()
-        self._line.join(self._waiter)
+        self._queue.join(self._waiter)
         return self._turn.wait(self.time_left)
 
     def step_aside(self) -> None:
-        self._line.leave(self._waiter)
+        """Leave the queue until the next `wait`, which joins it with the same rank."""
+        self._queue.leave(self._waiter)
 
-    def __enter__(self) -> "Turns":
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.step_aside()

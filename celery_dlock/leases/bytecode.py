@@ -1,4 +1,4 @@
-"""Reads from a function's bytecode where it cleans up, and where an exception skips no handler."""
+"""Finds a function's cleanup code, and the instructions at which raising skips no handler."""
 
 import dis
 from bisect import bisect_left
@@ -8,7 +8,7 @@ from operator import attrgetter
 from types import CodeType
 from typing import NamedTuple
 
-# CPython leaves some other instructions, such as that of `try:`, outside the enclosing handler.
+# Only these surely lie inside the enclosing `try`. CPython leaves some, like a nested `try:`, out.
 _ORDINARY = ("LOAD_", "BUILD_", "PUSH_NULL", "FOR_ITER")
 _HANDLER_ENDS = ("POP_EXCEPT", "RERAISE", "RAISE_VARARGS", "RETURN_", "END_ASYNC_FOR")
 _GOTOS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD")
@@ -19,15 +19,15 @@ class Layout(NamedTuple):
     """Sets of instruction offsets."""
 
     line_starts: frozenset[int]
-    """Not those of `with` lines, which run once more just before `__exit__`."""
+    """Without `with` lines: Python returns to those just before it calls `__exit__`."""
     loop_ends: frozenset[int]
     with_ends: frozenset[int]
     """Where the last statement of a `with` block stores or drops its value."""
     returned_calls: frozenset[int]
-    """Calls whose value is returned out of a `with` block, with no safe place after them."""
+    """Calls whose value is returned out of a `with` block, so that no safe point follows them."""
     returns: frozenset[int]
     cleanup: frozenset[int]
-    """All that is in an `except` or `finally` block."""
+    """Everything in an `except` or `finally` block."""
 
 
 @lru_cache(maxsize=1024)
@@ -51,7 +51,7 @@ def layout_of(code: CodeType) -> Layout:
             here, there = line[op.offset] or 0, line[onward.offset] or 0
             goes_back_to_with = there in with_lines and here not in with_lines and there < here
             if goes_back_to_with and onward.opname in _EXIT_STARTS:
-                # During a call, a frame's offset can be that of the caches behind it.
+                # During a call, `f_lasti` can point into the inline caches that follow it.
                 (returned_calls if is_call else with_ends).update(range(op.offset, after.offset))
     return Layout(
         frozenset(at for at in starts & ordinary if line[at] not in with_lines),
@@ -59,7 +59,7 @@ def layout_of(code: CodeType) -> Layout:
         frozenset(with_ends),
         frozenset(returned_calls),
         frozenset(op.offset for op in program if op.opname in ("RETURN_VALUE", "RETURN_CONST")),
-        # A jump out of a handler is past its end.
+        # A backward jump out of a handler counts as part of the line that it jumps to.
         frozenset(at for at in line if line[loops.get(at, at)] in cleanup_lines),
     )
 

@@ -1,4 +1,4 @@
-"""One record for all that happens to a lock, behind signals, log lines and metrics."""
+"""What happens to a lock, as events. Signals, log lines and metrics are all made from these."""
 
 import logging
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Ids that no two processes share, at less than the cost of a UUID."""
+"""Ids that are unique across processes, and cheaper to make than a UUID."""
 
 import itertools
 import os

@@ -1,7 +1,8 @@
 """Raises LockLost inside a body, at a safe point, again and again until the body ends.
 
-A body that runs Python is stepped through until it reaches such a point. One that is blocked is
-woken by a signal, or under gevent by a throw. In other threads it has to wake by itself.
+A body that is running Python code is traced until it reaches such a point. A blocked body is woken
+by a signal if it is in the main thread, and by `throw` under gevent. In any other thread, it is
+interrupted only once its blocking call has returned.
 """
 
 import gc
@@ -24,7 +25,7 @@ from celery_dlock.leases.safe_points import (
 )
 from celery_dlock.leases.stepping import Stepper
 
-# Ignored by default, and unused by Celery.
+# This signal is ignored by default, and Celery does not use it.
 SIGNAL = signal.SIGURG
 
 _signalled_thread: int | None = None
@@ -32,7 +33,7 @@ _signalled: list["_Body"] = []
 
 
 def accept_signals() -> None:
-    """Use a signal for bodies in the main thread. Only a signal ends a blocking system call."""
+    """Let bodies in the main thread be woken from a blocking system call, by a signal."""
     global _signalled_thread
     if threading.current_thread() is threading.main_thread() and not threads.is_green():
         signal.signal(SIGNAL, _on_signal)
@@ -57,11 +58,13 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 class _Body:
+    """A running task body, as the watchdog thread sees it."""
+
     _safe_points: SafePoints
     _is_watched = False
     _greenlet: Any = None
-    _resting_at: tuple[FrameType, int] | None = None
-    """Where the body was at the last look, unless it has moved since."""
+    _last_seen_at: tuple[FrameType, int] | None = None
+    """Where the watchdog last found the body. If it is still there next time, it is blocked."""
 
     def __init__(self, hold: Hold, caller: FrameType, function: object) -> None:
         self._hold, self._function = hold, function
@@ -74,9 +77,9 @@ class _Body:
             self._greenlet, self._hub = gevent.getcurrent(), gevent.get_hub()
 
     def interrupt(self) -> None:
-        """Is called again and again until the body ends."""
+        """The watchdog calls this in each round, from the loss of the hold until the body ends."""
         if self._stack(sys._getframe()):
-            # The body itself is the caller, through `FakeLocks.lose`.
+            # The body has called us itself, through `FakeLocks.lose`.
             raise self._hold.error()
         with self._mutex:
             suspended = self._greenlet.gr_frame if self._greenlet else None
@@ -88,8 +91,8 @@ class _Body:
                 module = str(getattr(self._function, "__module__", ""))
                 self._safe_points, self._is_watched = SafePoints(self._hold, module), True
             self._safe_points.forget_all_but(stack)
-            before, self._resting_at = self._resting_at, (stack[0], stack[0].f_lasti)
-            is_blocked = before == self._resting_at
+            before, self._last_seen_at = self._last_seen_at, (stack[0], stack[0].f_lasti)
+            is_blocked = before == self._last_seen_at
             self._stepper.watch(self._step, outside_atomic_code(stack))
             if suspended:
                 self._hub.loop.run_callback_threadsafe(self._throw)
@@ -103,13 +106,13 @@ class _Body:
 
     def _step(self, frame: FrameType) -> None:
         if threads.thread_id() == self._thread:
-            self._resting_at = None
+            self._last_seen_at = None
             stack = self._stack(frame) if is_candidate(frame) else []
             if stack and self._safe_points.while_running(stack):
                 raise self._error()
 
     def raise_if_blocked(self, frame: FrameType | None) -> None:
-        is_blocked = frame and self._resting_at == (frame, frame.f_lasti)
+        is_blocked = frame and self._last_seen_at == (frame, frame.f_lasti)
         if is_blocked and self._safe_points.while_blocked(self._stack(frame)):
             raise self._error()
 
@@ -118,7 +121,7 @@ class _Body:
             self._greenlet.throw(self._error())
 
     def _error(self) -> LockLost:
-        self._resting_at, self._hold.was_interrupted = None, True
+        self._last_seen_at, self._hold.was_interrupted = None, True
         self._safe_points.forget_all_but([])
         return self._hold.error()
 
@@ -133,10 +136,10 @@ def run_interruptibly(hold: Hold, function: Callable[..., Any], args: Any, kwarg
     body, outer = _Body(hold, sys._getframe(), function), hold.interrupt
     try:
         hold.interrupt = body.interrupt
-        hold.witness.note(hold)
+        hold.ledger.update(hold)
         hold.check()
         return function(*args, **kwargs)
     finally:
         body.end()
         hold.interrupt = outer
-        hold.witness.note(hold)
+        hold.ledger.update(hold)

@@ -1,4 +1,4 @@
-"""Who is behind a hold or a place. The store keeps it as JSON, which later releases may extend."""
+"""A label says who is behind a hold or a queue entry. It is JSON, and may gain fields later."""
 
 import json
 import os
@@ -18,21 +18,21 @@ class Label(NamedTuple):
     host: str = ""
     pid: int = 0
     attempt: str = ""
-    """What the copies of a message share."""
+    """The same for all copies of one message."""
     call: str = ""
-    """What equal unique calls share."""
+    """The same for all equal calls of a `unique` task."""
     finishing: bool = False
     """The body has ended, so its result may be visible."""
     waiting: int = 0
-    """On the first place of a process: how many wait there in all."""
+    """On a process's first queue entry: how many waiters that process has for the key."""
     next: tuple[tuple[str, str], ...] = ()
-    """On that place too: the task and id of the first few of them."""
+    """On the same entry: the task name and id of the first few of those waiters."""
     context: Mapping[str, str] = {}
-    """A digest of each custom header that tells the call from an equal one."""
+    """A digest of each custom header. A call is not dropped for one whose headers differ."""
 
 
 def label_id(task_id: object) -> str:
-    """A task id is the sender's to choose, and may be too long for the store, or no valid UTF-8."""
+    """The sender chooses the task id, so it may be too long for the store, or invalid UTF-8."""
     return str(task_id)[:MAX_ID_LENGTH].encode(errors="replace").decode()
 
 

@@ -1,4 +1,4 @@
-"""Decides whether an exception may be raised at the place where a body is."""
+"""Decides whether an exception may be raised at the instruction that a body has reached."""
 
 import sysconfig
 from collections.abc import Iterator
@@ -9,25 +9,26 @@ from types import FrameType
 from celery_dlock.leases.bytecode import layout_of
 from celery_dlock.leases.hold import Hold
 
-# How many seconds a frame is left alone.
+# For how many seconds an interrupt waits for such code to finish.
 LIBRARY_GRACE = 0.1
 CLEANUP_GRACE = 0.2
 CLEANUP_GRACE_AFTER_LOCK_LOST = 10.0
 LOG_HANDLER_GRACE = 1.0
 
+# How often the end of a loop is passed in search of a better point, before we raise there.
 LOOP_ENDS_PASSED = 3
 
-# Never interrupted, nor is what they call. They would swallow the error or be left half done.
+# Atomic code and all that it calls is never interrupted: it would swallow the error, or break.
 _ATOMIC_PACKAGES = {"logging", "importlib._bootstrap", "_frozen_importlib"}
 _ATOMIC_FUNCTIONS = {
     # kombu would wait for ever to close its half-read channel.
     ("kombu.messaging", "publish"),
-    # The new process would belong to nobody.
+    # The new process would run on, with no `Popen` object to end it.
     ("subprocess", "__init__"),
 }
-# Interrupted only while they wait.
+# These are interrupted only while they block, never while they update their state.
 _PRIMITIVES = {"threading", "queue", "concurrent", "multiprocessing", "billiard", "gevent"}
-# Our own code is atomic too, but for these and their callers, which expect any exception.
+# Our own code is atomic too, except these functions and their callers, which expect exceptions.
 _OUR_OPENINGS = {
     ("celery_dlock.leases.interrupt", "run_interruptibly"),
     ("celery_dlock.leases.blocking", "wait"),
@@ -39,7 +40,7 @@ _CLEANUP_FUNCTIONS = {"__exit__", "__aexit__", "__del__", "release"}
 
 
 def stack_under(root: FrameType, frame: FrameType | None) -> list[FrameType]:
-    """From `frame` out to the one that `root` called. Empty if `root` did not lead to it."""
+    """The frames from `frame` up to, but without, `root`. Empty if `root` is not among them."""
     stack = []
     while frame and frame is not root:
         stack.append(frame)
@@ -48,7 +49,7 @@ def stack_under(root: FrameType, frame: FrameType | None) -> list[FrameType]:
 
 
 def outside_atomic_code(stack: list[FrameType]) -> list[FrameType]:
-    """The outer part of a stack, from the frame to which all atomic code will have returned."""
+    """The outer frames of a stack: those that remain once all atomic code has returned."""
     start, is_open = 0, False
     for depth, frame in enumerate(stack, 1):
         module, package = _module(frame), _package(frame)
@@ -64,12 +65,12 @@ def outside_atomic_code(stack: list[FrameType]) -> list[FrameType]:
 
 
 class SafePoints:
-    """For one body. Stacks begin with the innermost frame."""
+    """The decisions for one body. Each stack begins with the innermost frame."""
 
     def __init__(self, hold: Hold, body_module: str) -> None:
         self._hold = hold
         self._app_package = body_module.partition(".")[0]
-        self._spared_since: dict[tuple[FrameType, str], float] = {}
+        self._grace_since: dict[tuple[FrameType, str], float] = {}
         self._loop_ends = 0
 
     def while_running(self, stack: list[FrameType]) -> bool:
@@ -80,13 +81,13 @@ class SafePoints:
         layout = layout_of(frame.f_code)
         if frame.f_lasti in layout.returns:
             return len(stack) > 1 and self._is_about_to_commit(stack[1]) and self._allows(stack)
-        # The app's own line is a better place, where a connection pool is not half updated.
-        is_spared = self._is_library(frame) and self._spares(frame, "library", LIBRARY_GRACE)
-        if not self._allows(stack) or is_spared:
+        # We prefer the app's own code, because a library's connection pool may be half updated.
+        is_in_grace = self._is_library(frame) and self._is_in_grace(frame, "library", LIBRARY_GRACE)
+        if not self._allows(stack) or is_in_grace:
             return False
         if frame.f_lasti not in layout.loop_ends:
             return True
-        # The last resort, for a loop that is empty or catches the error each time.
+        # The end of a loop is the last resort, if the loop is empty or always catches the error.
         self._loop_ends += 1
         return self._loop_ends > LOOP_ENDS_PASSED
 
@@ -95,22 +96,22 @@ class SafePoints:
         return is_installed and _package(frame) != self._app_package
 
     def _is_about_to_commit(self, caller: FrameType) -> bool:
-        """Whether a `with` block of the app, or a decorator made of one, ends with this call."""
+        """Whether this call is the last step in an app's `with` block, such as a transaction."""
         is_apps = _module(caller) == "contextlib" or not self._is_library(caller)
         return is_apps and caller.f_lasti in layout_of(caller.f_code).returned_calls
 
     def while_blocked(self, stack: list[FrameType]) -> bool:
-        """Whether the call in which the innermost frame waits may raise."""
-        # logging is ready for an error from a handler that hangs, though it swallows it.
+        """Whether to raise from the blocking call that the innermost frame is in."""
+        # A log handler that hangs may be interrupted: logging swallows the error and stays sound.
         emits = [frame for frame in stack if frame.f_code.co_name == "emit"]
-        if emits and not self._spares(emits[-1], "emit", LOG_HANDLER_GRACE):
+        if emits and not self._is_in_grace(emits[-1], "emit", LOG_HANDLER_GRACE):
             stack = [frame for frame in stack if _package(frame) != "logging"]
         return self._allows(stack)
 
     def _allows(self, stack: list[FrameType]) -> bool:
         if not stack or len(outside_atomic_code(stack)) < len(stack):
             return False
-        # As a list, so that the time of every frame starts now.
+        # A list, so that `any` cannot stop before every frame's grace period has begun.
         return not any(list(self._graces(stack)))
 
     def _graces(self, stack: list[FrameType]) -> Iterator[bool]:
@@ -118,24 +119,24 @@ class SafePoints:
         for frame in stack:
             code = frame.f_code
             if code.co_name in _CLEANUP_FUNCTIONS or frame.f_lasti in layout_of(code).cleanup:
-                yield self._spares(frame, "cleanup", grace)
+                yield self._is_in_grace(frame, "cleanup", grace)
             elif code.co_name in _SETUP_FUNCTIONS:
-                yield self._spares(frame, "setup", CLEANUP_GRACE)
+                yield self._is_in_grace(frame, "setup", CLEANUP_GRACE)
 
-    def _spares(self, frame: FrameType, reason: str, grace: float) -> bool:
+    def _is_in_grace(self, frame: FrameType, reason: str, grace: float) -> bool:
         now = monotonic()
-        return now < self._spared_since.setdefault((frame, reason), now) + grace
+        return now < self._grace_since.setdefault((frame, reason), now) + grace
 
     def forget_all_but(self, stack: list[FrameType]) -> None:
-        known = self._spared_since.copy().items()
-        self._spared_since = {key: since for key, since in known if key[0] in stack}
+        known = self._grace_since.copy().items()
+        self._grace_since = {key: since for key, since in known if key[0] in stack}
 
 
 def is_candidate(frame: FrameType) -> bool:
-    """A cheap first test, for every instruction."""
+    """Whether this could be a safe point. It is cheap enough to run for every instruction."""
     layout = layout_of(frame.f_code)
-    places = layout.line_starts, layout.loop_ends, layout.with_ends, layout.returns
-    return any(frame.f_lasti in offsets for offsets in places)
+    candidates = layout.line_starts, layout.loop_ends, layout.with_ends, layout.returns
+    return any(frame.f_lasti in offsets for offsets in candidates)
 
 
 def _module(frame: FrameType) -> str:

@@ -1,7 +1,8 @@
-"""Has another thread call us before each instruction of some functions, as a debugger would.
+"""Makes another thread call us before each instruction of chosen functions, as a debugger does.
 
-An exception that is sent to a thread lands at an unknown later instruction. A callback runs in
-that thread, so it raises at the very place that it has examined. Nothing is traced until asked.
+An exception that is sent to a thread arrives at an unknown later instruction. A callback runs in
+that thread, so it can raise at exactly the instruction that it has examined. Tracing starts only
+when `Stepper.watch` is called.
 """
 
 import ctypes
@@ -47,7 +48,7 @@ if sys.version_info >= (3, 12):
         return None
 
     class Stepper:
-        """Is made and stopped in the thread that it is for. `step` hears other threads too."""
+        """Create and stop it in the traced thread. `step` may be called in other threads too."""
 
         def watch(self, step: Step, frames: list[FrameType]) -> None:
             codes = {frame.f_code for frame in frames}
@@ -101,14 +102,14 @@ else:
             sys.settrace(_trace)
 
     def _start_tracing(*_: object) -> int:
-        """Only a C function can be set for another thread, and one from ctypes cannot raise."""
+        """Hands over to `_trace`. Another thread can set only a C tracer, and ours cannot raise."""
         _trace_from(sys._getframe(1))
         return 0
 
     _starter = _TraceFunction(_start_tracing)
 
     class Stepper:
-        """Is made and stopped in the thread that it is for. `step` hears other threads too."""
+        """Create and stop it in the traced thread. `step` may be called in other threads too."""
 
         def __init__(self) -> None:
             self._thread_state, self._tracer = _thread_state(), sys.gettrace()

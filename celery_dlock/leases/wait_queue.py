@@ -1,15 +1,22 @@
-"""The waiters of one process.
+"""The waiters of one process, and their entries in the store's wait queues.
 
-Each has a rank, but only the first two for a key stand in the store. So the store's work grows
-with the processes that wait and not with the waiters, a dead process leaves two places behind,
-and the next waiter already stands when the one before it is called.
+A waiter goes through three steps, and can leave at any of them:
+
+1. *Unranked.* It has joined, and the sync thread is about to fetch its rank from the store.
+2. *Queued.* It is in this process's list for its key, which is sorted by rank.
+3. *Notified.* Its turn has come and `on_turn` was called. It tries to acquire the key, and then
+   leaves, or joins again with the same rank.
+
+Only the first two queued waiters for a key have an entry in the store. So the store's work grows
+with the number of waiting processes and not of waiters, a dead process leaves only two entries
+behind, and the second waiter is already in the store when the first gets its turn.
 """
 
 import bisect
 import heapq
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
@@ -22,13 +29,14 @@ from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.label import as_first, write_label
 from celery_dlock.stores.base import QueueEntry, Store
 
-STANDING = 2
-NAMED = 10
-PASS_OVER_AFTER = 0.5
-OUTAGE_PAUSE = 0.25
-PAST_DEADLINE = 0.002
+ENTRIES_PER_KEY = 2
+WAITERS_IN_LABEL = 10
+# In seconds.
+TURN_TIMEOUT = 0.5
+RETRY_AFTER = 0.25
+EXPIRY_MARGIN = 0.002
 
-_SENIORITY = re.compile("[0-9a-f]{28}")
+_POSITION = re.compile("[0-9a-f]{28}")
 _by_rank = attrgetter("rank")
 
 
@@ -37,275 +45,299 @@ class Waiter:
     key: str
     limit: int
     on_turn: Callable[[], None]
-    """Called in another thread. The waiter then bids with its rank, and leaves or joins again."""
+    """Called in another thread, when it is worth trying to acquire the key."""
     task: str = ""
     task_id: str = ""
     rank: str = ""
     needs_slot: bool = False
-    """Such waiters are passed over apart from the others, who may be blocking those slots."""
+    """True for a call that needs a free pool slot to use its turn, False for a blocked thread."""
 
 
 def rank_like(rank: str) -> str:
-    """A rank of the same seniority, which a copy of the same message will not share."""
-    seniority = _SENIORITY.match(rank)
-    return seniority[0] + new_id() if seniority else ""
+    """A new rank that sorts next to this one, so that two copies of a message share no entry."""
+    position = _POSITION.match(rank)
+    return position[0] + new_id() if position else ""
 
 
-class _Standing(NamedTuple):
-    """A place in the store: its label, and when to ask about it again."""
+class _Stored(NamedTuple):
+    """What we last sent to the store for an entry, and when to send it again."""
 
-    label: str
-    ask_at: float
-
-
-_ASK_NOW = _Standing("", 0)
+    label: str = ""
+    resend_at: float = 0
 
 
 @dataclass(eq=False)
-class _Lane:
-    """This process's waiters for one key."""
+class _KeyQueue:
+    """This process's waiters for one key.
+
+    Blocked threads have a queue apart from calls that need a slot. The threads may occupy all
+    the slots, so they must keep their entries while those calls time out.
+    """
 
     key: str
     needs_slot: bool
     unranked: dict[Waiter, None] = field(default_factory=dict)
-    queue: list[Waiter] = field(default_factory=list)
-    called: dict[Waiter, float] = field(default_factory=dict)
-    standing: dict[str, _Standing] = field(default_factory=dict)
-    alarm: float | None = None
+    queued: list[Waiter] = field(default_factory=list)
+    notified: dict[Waiter, float] = field(default_factory=dict)
+    """With the time at which each one's turn times out."""
+    stored: dict[str, _Stored] = field(default_factory=dict)
+    """The entries that may be in the store, by rank."""
+    sync_at: float | None = None
 
-    def stalls_at(self) -> float:
-        return min(self.called.values(), default=float("inf")) + PASS_OVER_AFTER
+    def discard(self, waiter: Waiter) -> None:
+        self.unranked.pop(waiter, None)
+        self.notified.pop(waiter, None)
+        index = bisect.bisect_left(self.queued, waiter.rank, key=_by_rank)
+        if self.queued[index : index + 1] == [waiter]:
+            del self.queued[index]
+
+    def has_waiters(self) -> bool:
+        return bool(self.unranked or self.queued or self.notified)
+
+    def turn_ends_at(self) -> float:
+        return min(self.notified.values(), default=float("inf"))
 
 
 class WaitQueue:
+    """`join` and `leave` only change memory. Background threads talk to the store."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._inbox = new_id()
-        self._lanes: dict[tuple[str, bool], _Lane] = {}
-        self._lane_of_rank: dict[str, _Lane] = {}
         self._changed = threading.Condition()
-        self._dirty: dict[_Lane, None] = {}
-        self._alarms: list[tuple[float, int, _Lane]] = []
-        self._cut_off: dict[str, dict[_Lane, None]] = {}
-        """The lanes of each shard that is down, which a thread of their own tries again."""
+        self._queues: dict[tuple[str, bool], _KeyQueue] = {}
+        self._queue_of_rank: dict[str, _KeyQueue] = {}
+        self._to_sync: dict[_KeyQueue, None] = {}
+        self._timers: list[tuple[float, int, _KeyQueue]] = []
+        self._outages: dict[str, tuple[float, dict[_KeyQueue, None]]] = {}
+        """For each shard that is down: since when, and the queues that wait for it."""
         self._serial = count()
         self._started = self._closed = False
 
     def join(self, waiter: Waiter) -> None:
-        """Join at the end, or where the rank that the waiter brings along puts it."""
+        """Join at the end or, if the waiter already has a rank, where that puts it."""
         with self._changed:
             if not self._started:
                 self._started = True
-                threading.Thread(target=self._usher, name="dlock-usher", daemon=True).start()
-                threading.Thread(target=self._listen, name="dlock-listener", daemon=True).start()
+                self.run_in_thread("dlock-queue-sync", self.sync_next)
+                self.run_in_thread("dlock-queue-listener", self.listen)
             name = (waiter.key, waiter.needs_slot)
-            lane = self._lanes.get(name) or self._lanes.setdefault(name, _Lane(*name))
-            lane.called.pop(waiter, None)
+            queue = self._queues.get(name) or self._queues.setdefault(name, _KeyQueue(*name))
             if waiter.rank:
-                index = bisect.bisect_left(lane.queue, waiter.rank, key=_by_rank)
-                # A second entry would be called after the waiter had gone, and stall the lane.
-                if lane.queue[index : index + 1] != [waiter]:
-                    lane.queue.insert(index, waiter)
-                self._ask_again(lane, waiter.rank)
+                # Listed twice, it would get a second turn after it had left, and block the rest.
+                queue.discard(waiter)
+                bisect.insort_left(queue.queued, waiter, key=_by_rank)
             else:
-                lane.unranked[waiter] = None
-            self._touch(lane)
+                queue.unranked[waiter] = None
+            self._sync_soon(queue, resend=waiter.rank)
 
     def leave(self, waiter: Waiter) -> None:
         with self._changed:
-            if lane := self._lanes.get((waiter.key, waiter.needs_slot)):
-                lane.unranked.pop(waiter, None)
-                lane.called.pop(waiter, None)
-                index = bisect.bisect_left(lane.queue, waiter.rank, key=_by_rank)
-                if lane.queue[index : index + 1] == [waiter]:
-                    del lane.queue[index]
-                self._touch(lane)
+            if queue := self._queues.get((waiter.key, waiter.needs_slot)):
+                queue.discard(waiter)
+                self._sync_soon(queue)
 
     def has_waiters(self, key: str) -> bool:
         """Whether a waiter that needs a pool slot has joined for this key, and not left yet."""
         with self._changed:
-            lane = self._lanes.get((key, True))
-            return bool(lane and (lane.unranked or lane.queue or lane.called))
+            queue = self._queues.get((key, True))
+            return bool(queue and queue.has_waiters())
 
     def last(self, key: str) -> Waiter | None:
-        """Of the ranked waiters for a key that need a slot, the one whose turn comes last."""
+        """Of the queued waiters for a key that need a slot, the one whose turn comes last."""
         with self._changed:
-            lane = self._lanes.get((key, True))
-            return lane.queue[-1] if lane and lane.queue else None
+            queue = self._queues.get((key, True))
+            return queue.queued[-1] if queue and queue.queued else None
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify()
-            places = [(lane.key, rank) for rank, lane in self._lane_of_rank.items()]
-        for key, rank in places:
+            entries = [(queue.key, rank) for rank, queue in self._queue_of_rank.items()]
+        for key, rank in entries:
             self._store.dequeue(key, rank)
 
-    def _touch(self, lane: _Lane) -> None:
-        self._dirty[lane] = None
-        self._changed.notify()
+    def run_in_thread(self, name: str, one_round: Callable[[], bool]) -> None:
+        """Repeat a round until it returns False. Under gevent, the thread is a greenlet."""
 
-    @staticmethod
-    def _ask_again(lane: _Lane, rank: str) -> None:
-        if rank in lane.standing:
-            lane.standing[rank] = _ASK_NOW
+        def repeat() -> None:
+            while not self._closed and one_round():
+                pass
 
-    def _listen(self) -> None:
-        while not self._closed:
-            try:
-                ranks = self._store.listen(self._inbox, self._store.lease / 4)
-            except Exception as error:
-                self._pause(error)
-                ranks = None
-            with self._changed:
-                lanes = self._lane_of_rank
-                woken = [(r, lanes[r]) for r in (lanes if ranks is None else ranks) if r in lanes]
-            for rank, lane in woken:
-                if ranks is None or not self._call(lane, rank):
-                    with self._changed:
-                        self._ask_again(lane, rank)
-                        self._touch(lane)
+        threading.Thread(target=repeat, name=name, daemon=True).start()
 
-    def _call(self, lane: _Lane, rank: str) -> bool:
+    def listen(self) -> bool:
+        """Wait for the store to announce turns, and notify those waiters."""
+        try:
+            ranks = self._store.listen(self._inbox, self._store.lease / 4)
+        except Exception as error:
+            _log_if_unexpected(error)
+            sleep(RETRY_AFTER)
+            ranks = None
         with self._changed:
-            if not lane.queue or lane.queue[0].rank != rank or monotonic() > lane.stalls_at():
+            ours = self._queue_of_rank
+            # None means that announcements may have been missed, so we ask about every entry.
+            entries = [(r, ours[r]) for r in (ours if ranks is None else ranks) if r in ours]
+        for rank, queue in entries:
+            if ranks is None or not self._notify(queue, rank):
+                self._sync_soon(queue, resend=rank)
+        return True
+
+    def _notify(self, queue: _KeyQueue, rank: str) -> bool:
+        """Give a waiter its turn, unless it is no longer first or an earlier turn has timed out."""
+        with self._changed:
+            is_first = queue.queued and queue.queued[0].rank == rank
+            if not is_first or monotonic() > queue.turn_ends_at():
                 return False
-            waiter = lane.queue.pop(0)
-            lane.called[waiter] = monotonic()
-            self._set_alarm(lane, lane.stalls_at())
+            waiter = queue.queued.pop(0)
+            queue.notified[waiter] = monotonic() + TURN_TIMEOUT
+            self._sync_by(queue, queue.turn_ends_at())
         waiter.on_turn()
         return True
 
-    def _usher(self) -> None:
-        while lane := self._next_lane():
-            shard, started = self._store.shard(lane.key), monotonic()
-            with self._changed:
-                known = [s for s, lanes in self._cut_off.items() if s == shard or lane in lanes]
-                if known:
-                    self._cut_off[known[0]][lane] = None
-                    continue
-            if error := self._serve(lane):
-                with self._changed:
-                    self._cut_off[shard] = {lane: None}
-                args = (shard, error, started)
-                threading.Thread(None, self._wait_out, "dlock-outage", args, daemon=True).start()
-
-    def _serve(self, lane: _Lane) -> Exception | None:
-        try:
-            self._rank(lane)
-            self._update_places(lane)
-        except Exception as error:
-            return error
-        return None
-
-    def _wait_out(self, shard: str, error: Exception | None, since: float) -> None:
-        """Apart from the usher, so that the lines on the other shards keep moving."""
-        lanes = self._cut_off[shard]
-        while error and not self._closed:
-            self._pause(error)
-            with self._changed:
-                lane = next(iter(lanes))
-                lanes[lane] = lanes.pop(lane)
-            if (error := self._serve(lane)) and monotonic() - since > self._store.lease:
-                self._share_outage(lanes)
+    def _sync_soon(self, queue: _KeyQueue, resend: str = "") -> None:
         with self._changed:
-            for lane in self._cut_off.pop(shard):
-                self._touch(lane)
+            if resend in queue.stored:
+                queue.stored[resend] = _Stored()
+            self._to_sync[queue] = None
+            self._changed.notify()
 
-    def _share_outage(self, lanes: Iterable[_Lane]) -> None:
-        """A thread must not block for ever. Its own bid will raise, if the outage goes on."""
-        with self._changed:
-            blocking = [lane for lane in lanes if not lane.needs_slot]
-            waiters = [waiter for lane in blocking for waiter in (*lane.unranked, *lane.queue)]
-        for waiter in waiters:
-            waiter.on_turn()
-
-    def _pause(self, error: Exception) -> None:
-        if not isinstance(error, StoreUnavailable):
-            logger.exception("The lock's line failed, and carries on.")
-        sleep(OUTAGE_PAUSE)
-
-    def _next_lane(self) -> _Lane | None:
-        with self._changed:
-            while not self._closed:
-                while self._alarms and self._alarms[0][0] <= monotonic():
-                    time, _, lane = heapq.heappop(self._alarms)
-                    if lane.alarm == time:
-                        lane.alarm = self._dirty[lane] = None
-                if self._dirty:
-                    lane = next(iter(self._dirty))
-                    del self._dirty[lane]
-                    return lane
-                self._changed.wait(self._alarms[0][0] - monotonic() if self._alarms else None)
-        return None
-
-    def _set_alarm(self, lane: _Lane, time: float) -> None:
-        if lane.alarm is None or time < lane.alarm:
-            lane.alarm = time
-            heapq.heappush(self._alarms, (time, next(self._serial), lane))
-            if self._alarms[0][2] is lane:
+    def _sync_by(self, queue: _KeyQueue, time: float) -> None:
+        if queue.sync_at is None or time < queue.sync_at:
+            queue.sync_at = time
+            heapq.heappush(self._timers, (time, next(self._serial), queue))
+            if self._timers[0][2] is queue:
                 self._changed.notify()
 
-    def _rank(self, lane: _Lane) -> None:
+    def sync_next(self, block: bool = True) -> bool:
+        """Sync one queue that has changed or is due. False if there is none."""
+        if not (queue := self._next_to_sync(block)):
+            return False
+        shard, started = self._store.shard(queue.key), monotonic()
         with self._changed:
-            newcomers = list(lane.unranked)
-        ticket = self._store.ticket(lane.key) if newcomers else 0
+            for name, (_, queues) in self._outages.items():
+                # A key can move to another shard, and only one thread may sync its queue.
+                if name == shard or queue in queues:
+                    queues[queue] = None
+                    return True
+        if not self._sync(queue):
+            with self._changed:
+                self._outages[shard] = (started, {queue: None})
+            # In a thread of its own, so that the queues on other shards keep moving.
+            self.run_in_thread("dlock-queue-retry", lambda: self._retry_shard(shard))
+        return True
+
+    def _next_to_sync(self, block: bool) -> _KeyQueue | None:
+        with self._changed:
+            while not self._closed:
+                while self._timers and self._timers[0][0] <= monotonic():
+                    time, _, queue = heapq.heappop(self._timers)
+                    if queue.sync_at == time:
+                        queue.sync_at = self._to_sync[queue] = None
+                if self._to_sync:
+                    queue = next(iter(self._to_sync))
+                    del self._to_sync[queue]
+                    return queue
+                if not block:
+                    break
+                self._changed.wait(self._timers[0][0] - monotonic() if self._timers else None)
+        return None
+
+    def _retry_shard(self, shard: str) -> bool:
+        """Try the queues of a failed shard in rotation, one each round. False once it is back."""
+        sleep(RETRY_AFTER)
+        with self._changed:
+            since, queues = self._outages[shard]
+            queue = next(iter(queues))
+            queues[queue] = queues.pop(queue)
+        if self._sync(queue):
+            with self._changed:
+                for queue in self._outages.pop(shard)[1]:
+                    self._sync_soon(queue)
+            return False
+        if monotonic() - since > self._store.lease:
+            # No thread may block for ever. Woken, it tries to acquire and gets StoreUnavailable.
+            with self._changed:
+                blocked = [w for q in queues if not q.needs_slot for w in (*q.unranked, *q.queued)]
+            for waiter in blocked:
+                waiter.on_turn()
+        return True
+
+    def _sync(self, queue: _KeyQueue) -> bool:
+        """Make the store's entries match the queue. False if that failed."""
+        try:
+            self._give_ranks(queue)
+            self._update_entries(queue)
+        except Exception as error:
+            _log_if_unexpected(error)
+            return False
+        return True
+
+    def _give_ranks(self, queue: _KeyQueue) -> None:
+        with self._changed:
+            newcomers = list(queue.unranked)
+        ticket = self._store.ticket(queue.key) if newcomers else 0
         with self._changed:
             for waiter in newcomers:
-                if waiter in lane.unranked:
-                    del lane.unranked[waiter]
+                if waiter in queue.unranked:
+                    del queue.unranked[waiter]
                     waiter.rank = f"{ticket:016x}{next(self._serial):012x}{new_id()}"
-                    bisect.insort(lane.queue, waiter, key=_by_rank)
+                    bisect.insort(queue.queued, waiter, key=_by_rank)
 
-    def _update_places(self, lane: _Lane) -> None:
-        """Bring the store's places into line with the lane."""
+    def _update_entries(self, queue: _KeyQueue) -> None:
         with self._changed:
-            # While a called waiter cannot start, neither can those behind it: all step aside.
-            stalled = monotonic() >= lane.stalls_at()
-            front = [] if stalled else lane.queue[:STANDING]
-            keep = set() if stalled else {waiter.rank for waiter in (*front, *lane.called)}
-            places = [self._place(lane, waiter) for waiter in front]
-            leaving = [rank for rank in lane.standing if rank not in keep]
-        for place in places:
-            self._stand(lane, place)
-        for rank in leaving:
-            self._store.dequeue(lane.key, rank)
+            # If a notified waiter finds no free slot, neither would those behind it. All their
+            # entries are removed until it has tried, so that other workers can take the key.
+            timed_out = monotonic() >= queue.turn_ends_at()
+            front = [] if timed_out else queue.queued[:ENTRIES_PER_KEY]
+            wanted = set() if timed_out else {w.rank for w in (*front, *queue.notified)}
+            entries = [self._entry_of(queue, waiter) for waiter in front]
+            unwanted = [rank for rank in queue.stored if rank not in wanted]
+        for entry in entries:
+            self._enqueue(queue, entry)
+        for rank in unwanted:
+            self._store.dequeue(queue.key, rank)
             with self._changed:
-                del lane.standing[rank], self._lane_of_rank[rank]
+                del queue.stored[rank], self._queue_of_rank[rank]
         with self._changed:
-            times = [lane.standing[place.rank].ask_at for place in places]
-            if lane.called and not stalled:
-                times.append(lane.stalls_at())
+            times = [queue.stored[entry.rank].resend_at for entry in entries]
+            if queue.notified and not timed_out:
+                times.append(queue.turn_ends_at())
             if times:
-                self._set_alarm(lane, min(times))
-            name = (lane.key, lane.needs_slot)
-            in_use = lane.unranked or lane.queue or lane.called or lane.standing
-            if not in_use and self._lanes.get(name) is lane:
-                del self._lanes[name]
+                self._sync_by(queue, min(times))
+            name = (queue.key, queue.needs_slot)
+            if not queue.has_waiters() and not queue.stored and self._queues.get(name) is queue:
+                del self._queues[name]
 
-    def _place(self, lane: _Lane, waiter: Waiter) -> QueueEntry:
+    def _entry_of(self, queue: _KeyQueue, waiter: Waiter) -> QueueEntry:
         label = write_label(waiter.task, waiter.task_id)
-        if waiter is lane.queue[0]:
-            first = [(other.task, other.task_id) for other in lane.queue[:NAMED]]
-            label = as_first(label, len(lane.queue), first)
-        return QueueEntry(lane.key, waiter.rank, waiter.limit, label, self._inbox)
+        if waiter is queue.queued[0]:
+            first = [(other.task, other.task_id) for other in queue.queued[:WAITERS_IN_LABEL]]
+            label = as_first(label, len(queue.queued), first)
+        return QueueEntry(queue.key, waiter.rank, waiter.limit, label, self._inbox)
 
-    def _stand(self, lane: _Lane, place: QueueEntry) -> None:
+    def _enqueue(self, queue: _KeyQueue, entry: QueueEntry) -> None:
+        """Write or renew an entry if that is due, and notify its waiter if it is its turn."""
+        rank = entry.rank
         with self._changed:
-            label, ask_at = lane.standing.get(place.rank, _ASK_NOW)
-            was_called = any(waiter.rank == place.rank for waiter in lane.called)
-            if was_called or (label == place.label and monotonic() < ask_at):
-                lane.standing.setdefault(place.rank, _ASK_NOW)
-                self._lane_of_rank[place.rank] = lane
+            # Registered first, because the listener may hear of the turn before we get the reply.
+            self._queue_of_rank[rank] = queue
+            label, resend_at = queue.stored.setdefault(rank, _Stored())
+            is_notified = any(waiter.rank == rank for waiter in queue.notified)
+            if is_notified or (label == entry.label and monotonic() < resend_at):
                 return
-            # Noted first: the turn may be announced before the answer is here.
-            noted = lane.standing[place.rank] = _Standing(place.label, monotonic() + OUTAGE_PAUSE)
-            self._lane_of_rank[place.rank] = lane
-        delay = self._store.enqueue(place)
-        if not delay and self._call(lane, place.rank):
+            sent = queue.stored[rank] = _Stored(entry.label, monotonic() + RETRY_AFTER)
+        if not (delay := self._store.enqueue(entry)):
+            self._notify(queue, rank)
             return
         with self._changed:
-            # Unless a wake-up has come meanwhile, which makes this answer an old one.
-            if delay and lane.standing[place.rank] is noted:
-                delay = min(delay + PAST_DEADLINE, self._store.lease / 3)
-                lane.standing[place.rank] = _Standing(place.label, monotonic() + delay)
+            # If a resend was asked for meanwhile, this reply is out of date.
+            if queue.stored[rank] is sent:
+                # Nobody announces that a lease has run out, so we ask again just after it could.
+                delay = min(delay + EXPIRY_MARGIN, self._store.lease / 3)
+                queue.stored[rank] = _Stored(entry.label, monotonic() + delay)
+
+
+def _log_if_unexpected(error: Exception) -> None:
+    if not isinstance(error, StoreUnavailable):
+        logger.error("The lock wait queue failed, and carries on.", exc_info=error)

@@ -1,1 +1,1 @@
-"""How a prefork worker's main process looks after the holds of its children."""
+"""How a prefork worker's main process supervises the holds of its children."""

@@ -1,4 +1,4 @@
-"""Gives a prefork child a keeper that its main process can look after."""
+"""Sets up a new prefork child, so that the supervisor in the main process can see its holds."""
 
 import os
 import sys
@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from billiard import common, current_process, reduction
+from billiard import reduction
 from celery.app import app_or_default
 
+from celery_dlock.compat.billiard import inherited_by_children, was_told_to_exit
 from celery_dlock.config import runtime
 from celery_dlock.config.settings import read_settings
 from celery_dlock.leases.hold import Hold
@@ -20,11 +21,14 @@ from celery_dlock.stores.base import Claim, Store
 from celery_dlock.stores.descriptors import Entrance
 from celery_dlock.stores.proxy import RelayedStore
 
-ENDING_TAKES_AT_MOST = 1.0
+KILL_TIMEOUT = 1.0
+"""How many seconds we wait for killed processes to be gone."""
+SETUP = __name__
+"""The name under which a child inherits its `Setup`."""
 
 
 class Inherited(NamedTuple):
-    """A descriptor that reaches a child whether it is forked or spawned."""
+    """A file descriptor that reaches a child whether it is forked or spawned."""
 
     number: int
 
@@ -38,44 +42,32 @@ def _adopt(duplicate: Any) -> Inherited:
     return Inherited(number)
 
 
-class Invitation(NamedTuple):
+class Setup(NamedTuple):
+    """What the main process passes on to each child."""
+
     main_pid: int
     pipe: str
     pipe_writer: Inherited
     supervisor: Inherited
-    relay: Inherited | None
+    proxy: Inherited | None
     address: str
 
 
-def _inheritance() -> dict[str, Any]:
-    """billiard copies this into each process that it starts, and pickles it for a spawned one."""
-    config: dict[str, Any] = current_process()._config
-    return config
-
-
-def invite(invitation: Invitation) -> None:
-    """In the main process, before it starts its children."""
-    _inheritance()[__name__] = invitation
-
-
-def stop_inviting() -> None:
-    _inheritance().pop(__name__, None)
-
-
 def join() -> None:
-    invitation: Invitation | None = _inheritance().get(__name__)
-    # The solo pool announces its main process as a child.
-    if not invitation or invitation.main_pid == os.getpid():
+    """In a new child: install a lease manager that writes a ledger."""
+    setup: Setup | None = inherited_by_children().get(SETUP)
+    # The solo pool sends `worker_process_init` in the main process too.
+    if not setup or setup.main_pid == os.getpid():
         return
-    stop_inviting()
-    starts.writers[invitation.pipe] = invitation.pipe_writer.number
+    del inherited_by_children()[SETUP]
+    starts.writers[setup.pipe] = setup.pipe_writer.number
     app = app_or_default()
     settings = read_settings(app)
-    if invitation.relay:
-        store: Store = RelayedStore(_entrance(invitation.relay), invitation.address, settings.lease)
+    if setup.proxy:
+        store: Store = RelayedStore(_entrance(setup.proxy), setup.address, settings.lease)
     else:
         store = settings.open_store()
-    leases = ChildLeaseManager(store, LedgerWriter(_entrance(invitation.supervisor)))
+    leases = ChildLeaseManager(store, LedgerWriter(_entrance(setup.supervisor)))
     runtime.install(app, runtime.Runtime(settings, leases))
     accept_signals()
 
@@ -85,14 +77,13 @@ def _entrance(inherited: Inherited) -> Entrance:
 
 
 class ChildLeaseManager(LeaseManager):
-    """A body that is cut short may leave processes at work, so they end before its hold does."""
+    """Kills the subprocesses of an interrupted body, before its key can pass to someone else."""
 
-    def __init__(self, store: Store, ledger: LedgerWriter) -> None:
-        super().__init__(store, ledger)
-        self._ledger = ledger
+    _ledger: LedgerWriter
 
     def _end(self, hold: Hold, claims: Sequence[Claim], may_post: bool) -> None:
-        if hold.was_interrupted or _is_exiting():
+        # A body may have caught the SystemExit that SIGTERM raised in it, so we ask billiard too.
+        if hold.was_interrupted or was_told_to_exit() or isinstance(sys.exc_info()[1], SystemExit):
             has_ended = _end_processes(self._ledger.mark_of(hold))
             if not has_ended and not hold.lost:
                 # The supervisor frees the key, once this child and those processes are gone.
@@ -100,13 +91,8 @@ class ChildLeaseManager(LeaseManager):
         super()._end(hold, claims, may_post)
 
 
-def _is_exiting() -> bool:
-    """A hard time limit or a terminate begins with SIGTERM, which a body may even catch."""
-    return common._should_have_exited[0] or isinstance(sys.exc_info()[1], SystemExit)
-
-
 def _end_processes(mark: int) -> bool:
-    give_up = monotonic() + ENDING_TAKES_AT_MOST
+    give_up = monotonic() + KILL_TIMEOUT
     while not subprocesses.end_since(mark, os.getsid(0)):
         if monotonic() > give_up:
             return False

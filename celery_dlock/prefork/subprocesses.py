@@ -1,8 +1,9 @@
-"""Finds and ends the processes that were started during a hold. Does so on Linux only.
+"""Finds and kills the processes that a body started during a hold. This works on Linux only.
 
-Linux still keeps RLIMIT_LOCKS for each process, and passes it on through fork and exec, but has
-not enforced it since 2.4. So it can carry a mark that outlives the parent and survives a cleared
-environment. A process group for each child would cut it off from signals to the worker's group.
+Before each hold, a child sets its RLIMIT_LOCKS to a new number, the *mark*. Linux has not enforced
+that limit since 2.4, but passes it on through fork and exec. So the mark outlives the parent and
+survives a cleared environment. A process group for each child would be simpler, but would cut
+the child off from signals that are sent to the worker's group.
 """
 
 import math
@@ -24,13 +25,13 @@ _MARK = re.compile(rb"^Max file locks +(\d+)", re.MULTILINE)
 
 
 class Marker:
-    """Marks rise, from a start that is far from that of any other child."""
+    """Gives out rising marks. Each child starts at a random number, far from the others."""
 
     def __init__(self) -> None:
         self._marks = count(secrets.randbelow(sys.maxsize // 2) + _MARKS_PER_CHILD)
 
     def renew(self) -> int:
-        """A new mark for the processes that this one starts from now on, or 0 if there is none."""
+        """Set a new mark for the processes that we start from now on. 0 if that is impossible."""
         if not _IS_LINUX:
             return 0
         mark = next(self._marks)
@@ -42,8 +43,8 @@ class Marker:
 
 
 def end_since(mark: int, session: int) -> bool:
-    """Kill those with this mark or a later one that are still in `session`. True if none was."""
-    # Twice, because one look misses a process whose parent forks and exits during it.
+    """Kill the processes in `session` that have this mark or a later one. True if none was left."""
+    # Twice, because one scan misses a process whose parent forks and exits during it.
     for _ in range(2 if mark else 0):
         if pids := list(_find(mark, session)):
             for pid in pids:

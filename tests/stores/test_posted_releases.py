@@ -6,8 +6,9 @@ from contextlib import closing, suppress
 import pytest
 
 from celery_dlock import StoreUnavailable
-from celery_dlock.leases import releases
-from celery_dlock.leases.hold import Hold, Witness
+from celery_dlock.compat import threads
+from celery_dlock.leases import manager, releases
+from celery_dlock.leases.hold import Hold
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.prefork.ledger import LedgerReader, LedgerWriter
@@ -43,7 +44,7 @@ def leases(link, always_busy):
 
 @pytest.fixture
 def no_second_tries(monkeypatch):
-    monkeypatch.setattr(releases.Releases, "chase", lambda *args, **kwargs: None)
+    monkeypatch.setattr(releases.Releases, "retry", lambda *args, **kwargs: True)
 
 
 def take(leases, key="k"):
@@ -77,7 +78,7 @@ def test_a_release_that_the_server_refuses_is_not_confirmed(leases, redis_server
     assert not confirmed
 
 
-def test_a_bid_is_not_refused_for_a_release_that_it_overtook(no_second_tries, leases, link):
+def test_an_acquire_is_not_refused_for_a_release_that_it_overtook(no_second_tries, leases, link):
     hold = take(leases)
     link.swallow_request_with(hold.owner.encode())
     leases.release(hold, may_post=True)
@@ -85,8 +86,7 @@ def test_a_bid_is_not_refused_for_a_release_that_it_overtook(no_second_tries, le
     assert link.requests_lost == 1
 
 
-def test_a_bid_is_not_refused_for_a_release_that_was_put_off(leases, monkeypatch, redis_server):
-    monkeypatch.setattr(releases.Releases, "repeat", lambda *args, **kwargs: None)
+def test_an_acquire_is_not_refused_for_a_deferred_release(no_second_tries, leases, redis_server):
     leases.release_later(take(leases), [Claim("done", "original", 60)])
     take(leases)
     assert redis_server.client.exists("p:claim:done:k")
@@ -103,12 +103,12 @@ def test_of_a_burst_of_releases_one_at_most_is_left_to_repeat(no_second_tries, l
 def test_the_supervisor_is_not_asked_to_renew_a_posted_hold(no_second_tries, always_busy):
     store = MemoryStore(LEASE)
     store.post_release = lambda key, owner, then: None
-    entrance, arrivals = socket.socketpair()
-    with entrance, arrivals, closing(LeaseManager(store, LedgerWriter(entrance))) as leases:
-        hold, ledger = take(leases), LedgerReader(descriptors.receive(arrivals))
-        assert [bool(entry.deadline) for entry in ledger.entries()] == [True]
+    sender, receiver = socket.socketpair()
+    with sender, receiver, closing(LeaseManager(store, LedgerWriter(sender))) as leases:
+        hold, ledger = take(leases), LedgerReader(descriptors.receive(receiver))
+        assert [bool(row.deadline) for row in ledger.rows()] == [True]
         leases.release(hold, may_post=True)
-        assert [bool(entry.deadline) for entry in ledger.entries()] == [False]
+        assert [bool(row.deadline) for row in ledger.rows()] == [False]
 
 
 def test_a_release_that_keeps_failing_holds_up_no_other():
@@ -119,23 +119,26 @@ def test_a_release_that_keeps_failing_holds_up_no_other():
             super().release(key, *args)
 
     store = OneShardDown(LEASE)
-    owed = releases.Releases(store, lambda: None)
+    pending = releases.Releases(store)
     for key in "dead", "healthy":
         store.acquire(AcquireRequest(key, key))
-        owed.put_off(Hold(key, key, "", "", Witness()))
+        pending.defer(Hold(key, key))
     for _ in range(2):
         with suppress(StoreUnavailable):
-            owed.repeat()
+            pending.retry()
     assert not store.read("healthy").holders
 
 
-def test_repeating_releases_makes_way_for_a_renewal():
+def test_repeating_releases_makes_way_for_a_renewal(monkeypatch):
+    monkeypatch.setattr(threads, "spawn", lambda *args: None)
+    monkeypatch.setattr(manager, "RENEW_EVERY", 0)
     store, wakings = MemoryStore(LEASE), []
-    owed = releases.Releases(store, lambda: wakings.append(True))
+    monkeypatch.setattr(threads.Job, "wake", lambda job: wakings.append(True))
+    leases = LeaseManager(store)
     for key in "ab":
         store.acquire(AcquireRequest(key, key))
-        owed.put_off(Hold(key, key, "", "", Witness()))
-    owed.repeat(until=0)
+        leases.release_later(Hold(key, key))
+    leases.renew_if_due()
     assert ([key for key, _ in store.scan()], len(wakings)) == (["b"], 3)
 
 

@@ -20,7 +20,7 @@ from celery import Celery, Task
 from celery_dlock import Lock, LockedTask, LockLost
 from celery_dlock.config import runtime
 from celery_dlock.leases import interrupt, safe_points
-from celery_dlock.leases.hold import Hold, Witness
+from celery_dlock.leases.hold import Hold
 from harness.marks import on_pools
 from harness.processes import until
 
@@ -71,8 +71,8 @@ def test_a_body_that_swallows_lock_lost_gets_it_again_and_may_clean_up(site, poo
 
 @contextmanager
 def losing(when=lambda: True):
-    """Interrupts as the keeper does, but more often. Yields a function that runs a body."""
-    hold = Hold("k", "owner", "", "", Witness())
+    """Interrupts as the watchdog does, but more often. Yields a function that runs a body."""
+    hold = Hold("k", "owner")
     hold.deadline = float("inf")
     started, done = threading.Event(), threading.Event()
 
@@ -238,18 +238,18 @@ def test_code_after_a_handler_is_interrupted_and_the_handler_is_not():
 @pytest.mark.parametrize("error", [KeyError, LockLost])
 def test_a_handler_that_never_ends_is_interrupted_after_its_grace(error, monkeypatch):
     monkeypatch.setattr(safe_points, "CLEANUP_GRACE_AFTER_LOCK_LOST", 0.3)
-    places = []
+    reached = []
 
     def body():
         try:
-            places.append(LockLost)
+            reached.append(LockLost)
             until(lambda: error is KeyError)
             raise KeyError
         except error:
-            places.append(KeyError)
+            reached.append(KeyError)
             until(lambda: False)
 
-    assert_interrupted(body, when=lambda: error in places)
+    assert_interrupted(body, when=lambda: error in reached)
 
 
 @pytest.mark.parametrize(
@@ -343,7 +343,7 @@ def test_a_send_leaves_the_pool_of_producers_whole(app, base, redis_server, eage
         assert in_thread(task.delay).result(20)
 
 
-def test_a_wait_for_a_nested_lock_is_ended_and_leaves_the_line(app):
+def test_a_wait_for_a_nested_lock_is_ended_and_leaves_the_queue(app):
     interrupt.accept_signals()
     store = runtime.runtime_of(app).leases.store
     assert in_thread(Lock("inner", app=app).acquire).result(20)

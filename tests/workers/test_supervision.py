@@ -64,7 +64,7 @@ def test_holds_lapse_when_the_supervisor_fails(site):
     [("getsid", True), ("pwrite", True), ("write", False)],
     ids=["its ledger", "its hold", "its start"],
 )
-def test_a_call_is_put_off_while_its_child_cannot_report(site, function, is_first_call):
+def test_a_call_is_deferred_while_its_child_cannot_report(site, function, is_first_call):
     site.options(max_retries=0)
     site.worker(slots=1, env={"BREAK": function})
     if not is_first_call:
@@ -88,24 +88,24 @@ def test_the_main_process_does_not_renew_a_hold_that_its_child_has_lost(site, pr
 
 
 @pytest.mark.parametrize("has_memfd", [True, False])
-def test_a_ledger_grows_and_carries_vouchers(has_memfd, monkeypatch):
+def test_a_ledger_grows_and_carries_renewals(has_memfd, monkeypatch):
     if not has_memfd:
         monkeypatch.setattr(ctypes, "CDLL", lambda name: None)
         monkeypatch.setattr(tempfile, "tempdir", "/deleted")
-    entrance, arrivals = socket.socketpair()
-    writer = LedgerWriter(entrance)
+    sender, receiver = socket.socketpair()
+    writer = LedgerWriter(sender)
     holds = [Hold(f"{number:0200}", new_id(), "", "", writer) for number in range(100)]
-    with entrance, arrivals:
+    with sender, receiver:
         for hold in holds:
-            writer.announce(hold)
-        with closing(LedgerReader(descriptors.receive(arrivals))) as reader:
-            assert sorted(entry.key for entry in reader.entries()) == [hold.key for hold in holds]
-            for entry in reader.entries():
-                reader.vouch(entry, int(entry.key) + 1)
-    assert [writer.vouches_until(hold) for hold in holds] == list(range(1, 101))
-    writer.forget(holds[0])
-    writer.announce(successor := Hold("k", new_id(), "", "", writer))
-    assert writer.vouches_until(successor) == 0
+            writer.add(hold)
+        with closing(LedgerReader(descriptors.receive(receiver))) as reader:
+            assert sorted(row.key for row in reader.rows()) == [hold.key for hold in holds]
+            for row in reader.rows():
+                reader.write_renewal(row, int(row.key) + 1)
+    assert [writer.renewed_until(hold) for hold in holds] == list(range(1, 101))
+    writer.remove(holds[0])
+    writer.add(successor := Hold("k", new_id(), "", "", writer))
+    assert writer.renewed_until(successor) == 0
 
 
 class TestProcessesOfABody:
