@@ -9,9 +9,10 @@ from pathlib import Path
 
 import redis
 from celery import Celery, signals
+from celery.exceptions import WorkerLostError
 
 from celery_dlock import LockedTask, LockLost
-from celery_dlock.signals import lock_skipped
+from celery_dlock.signals import lock_acquired, lock_skipped
 from soak.history import History
 
 PULSE = 0.05
@@ -22,6 +23,9 @@ POLICIES = {
     "retry": {"on_contention": "retry", "lock_retry_delay": 0.1, "lock_retry_delay_max": 1},
     "unique_wait": {"on_contention": "wait", "unique": True},
     "unique_skip": {"on_contention": "skip", "unique": True},
+    # These leave no record when they finish, so a busy worker does not wait for their release.
+    "early_wait": {"on_contention": "wait", "acks_late": False},
+    "early_skip": {"on_contention": "skip", "acks_late": False},
 }
 
 
@@ -48,6 +52,7 @@ def create_app(conf, history, worker=""):
         request, lock, outcome = task.request, task.lock, "stopped"
         run = f"{os.getpid()}-{time.monotonic_ns()}-{request.id[:8]}"
         call = {"id": request.id, "attempt": request.retries, "worker": worker}
+        call["redelivered"] = bool(request.delivery_info.get("redelivered"))
         try:
             history.note("start", run=run, key=key, token=lock.token, **call)
             until = time.monotonic() + seconds
@@ -83,16 +88,32 @@ def _behind(proxies):
 
 
 def _break_the_lock():
-    """Two may hold a key, and no claim bars a bid."""
+    """Two may hold a key, and no claim refuses an acquire request."""
     from celery_dlock.stores.redis.store import RedisStore
 
-    acquire, stand = RedisStore.try_acquire, RedisStore.enqueue
-    RedisStore.try_acquire = lambda store, bid: acquire(store, bid._replace(limit=2, conditions={}))
-    RedisStore.enqueue = lambda store, place: stand(store, place._replace(limit=2))
+    acquire, enqueue = RedisStore.try_acquire, RedisStore.enqueue
+    RedisStore.try_acquire = lambda store, request: acquire(
+        store, request._replace(limit=2, conditions={})
+    )
+    RedisStore.enqueue = lambda store, entry: enqueue(store, entry._replace(limit=2))
+
+
+def _note_posted_releases(history):
+    from celery_dlock.leases.releases import Releases
+
+    send = Releases.send_without_waiting
+
+    def send_and_note(releases, hold):
+        send(releases, hold)
+        if hold.owner in releases.unconfirmed:
+            history.note("posted", id=hold.task_id)
+
+    Releases.send_without_waiting = send_and_note
 
 
 def _worker_app(name, history, conf, proxies, broken):
     history = History(history)
+    _note_posted_releases(history)
     if broken:
         _break_the_lock()
     if proxies:
@@ -114,6 +135,15 @@ def _worker_app(name, history, conf, proxies, broken):
             gc.collect()
             if number == 0:
                 gc.freeze()
+
+    @lock_acquired.connect(weak=False)
+    def on_acquired(event, **_):
+        history.note("acquired", id=event.task_id, task=event.task)
+
+    @signals.task_failure.connect(weak=False)
+    def on_failure(task_id, exception, **_):
+        if isinstance(exception, WorkerLostError):
+            history.note("child died", id=task_id)
 
     @lock_skipped.connect(weak=False)
     def on_skipped(event, **_):

@@ -17,7 +17,12 @@ BROKEN = (
     "stale holds not told",
     "runs that hung",
 )
-APART = ("reruns after a crash", "stale holds", "calls stopped by LockLost")
+APART = (
+    "reruns after a crash",
+    "early acks lost in a crash",
+    "stale holds",
+    "calls stopped by LockLost",
+)
 # A hold is granted a moment before its body starts, and a freeze can come between the two.
 GRANT_TO_START = 1.0
 # From the end of a body until Celery is through with it, however busy the machine.
@@ -36,6 +41,7 @@ class Run:
     pid: int
     start: float
     last: float
+    redelivered: bool = False
     outcome: str = ""
     """Empty if the process died in the body."""
     told: bool = False
@@ -72,10 +78,12 @@ class _Checker:
         self._runs = {}
         self._notes = defaultdict(list)
         self._last_sign_of = {}
+        self._busy_with, self._last_taken_by = {}, {}
         for note in notes:
             self._take(note)
         self._runs_of = _grouped(sorted(self._runs.values(), key=_start), lambda run: run.id)
         self._survivors = {pid for note in self._notes["closing"] for pid in note["survivors"]}
+        self._early = {n["id"] for n in self._notes["sent"] if n["task"].startswith("early")}
         for runs in _grouped(self._runs.values(), lambda run: run.key).values():
             self._check_key(sorted(runs, key=_start))
         self._check_calls()
@@ -86,9 +94,13 @@ class _Checker:
     def _take(self, note):
         what, at, pid = note["what"], note["at"], note["pid"]
         self._last_sign_of[pid] = max(at, self._last_sign_of.get(pid, 0))
+        if what == "acquired":
+            self._busy_with[pid], self._last_taken_by[note["id"]] = note["id"], pid
+        elif what == "finished":
+            self._busy_with.pop(pid, None)
         if what == "start":
             fields = (note[name] for name in ("id", "attempt", "key", "token", "worker"))
-            self._runs[note["run"]] = Run(*fields, pid, at, at)
+            self._runs[note["run"]] = Run(*fields, pid, at, at, note.get("redelivered", False))
         elif what not in ("pulse", "end"):
             self._notes[what].append(note)
         elif run := self._runs.get(note["run"]):
@@ -132,6 +144,7 @@ class _Checker:
         skipped = {note["id"] for note in self._notes["skipped"]}
         stopped = {note["id"] for note in self._notes["failed"] if note["error"] == "LockLost"}
         retried = {note["id"] for note in self._notes["finished"] if note["state"] == "RETRY"}
+        killed = self._killed_in_mid_run()
         for id, sends in _grouped(self._notes["sent"], lambda note: note["id"]).items():
             runs, task = self._runs_of.get(id, []), sends[0]["task"]
             if any(run.outcome == "done" for run in runs):
@@ -142,9 +155,18 @@ class _Checker:
             elif id in stopped:
                 self._find("calls stopped by LockLost", id)
             elif not (id in skipped and task.endswith("skip") and id not in retried):
-                self._find("calls lost", sends[0])
+                is_excused = id in self._early and id in killed
+                self._find("early acks lost in a crash" if is_excused else "calls lost", sends[0])
             self.report.totals["duplicates not sent"] += len(sends) - 1
             self.report.totals["calls"] += 1
+
+    def _killed_in_mid_run(self):
+        """Calls whose child Celery reported dead, or which were a killed process's last work."""
+        return {note["id"] for note in self._notes["child died"]} | {
+            id
+            for pid, id in self._busy_with.items()
+            if pid not in self._survivors and self._last_taken_by[id] == pid
+        }
 
     def _check_repeats(self):
         finished = _grouped(self._notes["finished"], lambda note: (note["id"], note["attempt"]))
@@ -152,8 +174,10 @@ class _Checker:
             for attempt, runs in _grouped(runs_of_call, lambda run: run.attempt).items():
                 ends = sorted(note["at"] for note in finished.get((id, attempt), ()))
                 for earlier, later in zip(runs, runs[1:], strict=False):  # noqa: RUF007
+                    # A run that leaves no record is repeated if its worker dies before the ack.
+                    ack_was_lost = id in self._early and later.redelivered
                     crashed = (
-                        not bisect.bisect(ends, later.start)
+                        (ack_was_lost or not bisect.bisect(ends, later.start))
                         and earlier.pid not in self._survivors
                         and self._last_sign_of[earlier.pid] < later.start
                     )
@@ -172,6 +196,7 @@ class _Checker:
         report = self.report
         report.totals["runs"] = len(self._runs)
         report.totals["skips"] = len(self._notes["skipped"])
+        report.totals["posted releases"] = len(self._notes["posted"])
         report.faults.update(note["name"] for note in self._notes["fault"])
         for note in self._notes["closing"]:
             report.findings["keys left behind"] += note["leftovers"]

@@ -8,7 +8,7 @@ import psutil
 
 from harness.clusters import Ensemble, Independent, SentinelGroup
 from harness.processes import until
-from soak.traffic import HOT_KEYS, KEYS
+from soak.traffic import BURST, HOT_KEYS, KEYS
 from soak.workers import SLOTS
 
 
@@ -42,11 +42,12 @@ class Faults:
         time.sleep(self.random.uniform(0.1, 1.5) * self.lease)
 
     def _busy(self, leases=1.5):
-        """Long calls with a waiter each, so that the fault meets holds that matter."""
+        """Long calls with a waiter each, then a burst: the fault meets holds and releases."""
         for key in [self.random.randrange(HOT_KEYS), *self.random.sample(range(KEYS), 2)]:
             self.traffic.send("wait", f"key{key}", seconds=leases * self.lease)
             self.traffic.send("wait", f"key{key}")
         time.sleep(0.3)
+        self.traffic.send_early(BURST)
 
     def _child(self):
         worker = self.random.choice([each for each in self.workers if each.pool == "prefork"])
@@ -108,12 +109,16 @@ class Faults:
             link.heal()
 
     def drop_connections(self):
+        self.traffic.send_early(BURST)
         for worker in self.workers:
             for link in worker.links:
                 link.drop()
 
     def copy_messages(self):
-        """As a broker may: a copy right behind each original, and another after it has ended."""
+        """As a broker may: a copy right behind each original, and another after it has ended.
+
+        Only of calls that are acknowledged late, because the others leave no record.
+        """
         with self.traffic.copied() as publish_again:
             ids = [self.traffic.send_any() for _ in range(40)]
             publish_again()

@@ -24,8 +24,8 @@ class Worker(Process):
         if group.url.startswith("zookeeper"):
             url = "zookeeper://" + ",".join(f"127.0.0.1:{port}" for port in proxies.values())
             conf, proxies = conf | {"dlock_url": url}, {}
-        orders = {"name": name, "history": str(history), "conf": conf, "proxies": proxies}
-        (folder / f"{name}.json").write_text(json.dumps(orders | {"broken": broken}))
+        setup = {"name": name, "history": str(history), "conf": conf, "proxies": proxies}
+        (folder / f"{name}.json").write_text(json.dumps(setup | {"broken": broken}))
         command = [sys.executable, "-m", "celery", "-A", "soak.app:app", "worker", "-n", name]
         command += ["-P", pool, "-c", SLOTS, "--without-mingle", "--without-gossip"]
         command += ["--without-heartbeat"]

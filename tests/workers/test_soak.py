@@ -26,6 +26,8 @@ def test_a_short_soak_breaks_no_promise(store, folder, rabbitmq_server):
     assert not report.broken
     assert report.totals["runs"] >= 200
     assert sorted(report.faults) == sorted(faults)
+    # The other stores always wait for the reply to a release.
+    assert (report.totals["posted releases"] > 0) == (store == "sentinel")
 
 
 @in_rabbitmqs_process
@@ -49,9 +51,9 @@ def sent(id, at=0, task="wait"):
     return [note("sent", at, id=id, task=task)]
 
 
-def run(id, start, end, token, pid=1, told=False, outcome="done"):
+def run(id, start, end, token, pid=1, told=False, outcome="done", **more):
     """Without an `outcome`, a run whose last sign of life is at `end`."""
-    name, who = f"{id}{start}", {"id": id, "attempt": 0}
+    name, who = f"{id}{start}", {"id": id, "attempt": 0, **more}
     notes = [note("start", start, pid, run=name, key="k", token=token, worker=f"w{pid}", **who)]
     if not outcome:
         return [*notes, note("pulse", end, pid, run=name)]
@@ -64,8 +66,14 @@ def frozen(since, until, worker="w1"):
     return [note("frozen", until, worker=worker, since=since)]
 
 
+def acquired(id, at, pid):
+    return [note("acquired", at, pid, id=id)]
+
+
 RIVAL = run("b", 15, 16, token=2, pid=2)
 SKIPPED = [note("skipped", 20, id="a")]
+EARLY, CHILD_DIED = sent("a", task="early_wait"), [note("child died", 20, id="a")]
+AGAIN, REDELIVERED = run("a", 15, 16, 2), run("a", 15, 16, 2, redelivered=True)
 HISTORIES = [
     (None, sent("a") + run("a", 10, 14, 1) + RIVAL),
     (None, sent("a", task="skip") + SKIPPED),
@@ -90,6 +98,18 @@ HISTORIES = [
     ("finished calls run again", run("b", 10, 14, 1, pid=9) + RIVAL),
     ("finished calls run again", run("b", 10, 14, 1, outcome="") + RIVAL),
     ("reruns after a crash", run("b", 10, 14, 1, pid=9, outcome="") + RIVAL),
+    ("early acks lost in a crash", EARLY + acquired("a", 9, pid=9)),
+    ("early acks lost in a crash", EARLY + CHILD_DIED),
+    ("calls lost", EARLY),
+    ("calls lost", EARLY + acquired("a", 9, pid=1)),
+    ("calls lost", EARLY + acquired("a", 9, pid=9) + acquired("b", 10, pid=9)),
+    ("calls lost", EARLY + acquired("a", 9, pid=9) + acquired("a", 10, pid=1)),
+    ("calls lost", EARLY + acquired("a", 9, pid=9) + run("a", 10, 14, 1, pid=9, outcome="retry")),
+    ("calls lost", sent("a") + acquired("a", 9, pid=9) + CHILD_DIED),
+    ("reruns after a crash", EARLY + run("a", 10, 14, 1, pid=9) + REDELIVERED),
+    ("finished calls run again", EARLY + run("a", 10, 14, 1, pid=9) + AGAIN),
+    ("finished calls run again", EARLY + run("a", 10, 14, 1) + REDELIVERED),
+    ("finished calls run again", sent("a") + run("a", 10, 14, 1, pid=9) + REDELIVERED),
     ("runs that hung", run("a", 1, 2, 1)[:-1]),
     ("keys left behind", [note("closing", 30, leftovers=["k"], survivors=[])]),
 ]
