@@ -11,6 +11,7 @@ from typing import NamedTuple
 # Only these surely lie inside the enclosing `try`. CPython leaves some, like a nested `try:`, out.
 _ORDINARY = ("LOAD_", "BUILD_", "PUSH_NULL", "FOR_ITER")
 _HANDLER_ENDS = ("POP_EXCEPT", "RERAISE", "RAISE_VARARGS", "RETURN_", "END_ASYNC_FOR")
+_RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 _GOTOS = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD")
 _EXIT_STARTS = ("LOAD_CONST", "SWAP", "ROT_TWO")
 
@@ -18,11 +19,9 @@ _EXIT_STARTS = ("LOAD_CONST", "SWAP", "ROT_TWO")
 class Layout(NamedTuple):
     """Sets of instruction offsets."""
 
-    line_starts: frozenset[int]
-    """Without `with` lines: Python returns to those just before it calls `__exit__`."""
+    candidates: frozenset[int]
+    """Raising here skips no handler: line starts, loop ends, ends of `with` blocks, and returns."""
     loop_ends: frozenset[int]
-    with_ends: frozenset[int]
-    """Where the last statement of a `with` block stores or drops its value."""
     returned_calls: frozenset[int]
     """Calls whose value is returned out of a `with` block, so that no safe point follows them."""
     returns: frozenset[int]
@@ -41,6 +40,7 @@ def layout_of(code: CodeType) -> Layout:
     heads = set(loops.values())
     starts = {offset for offset, _ in dis.findlinestarts(code)} | heads
     ordinary = {op.offset for op in program if op.opname.startswith(_ORDINARY)}
+    # Where the last statement of a `with` block stores or drops its value.
     with_ends: set[int] = set()
     returned_calls: set[int] = set()
     for before, op, after in zip(program, program[1:], program[2:], strict=False):
@@ -53,12 +53,15 @@ def layout_of(code: CodeType) -> Layout:
             if goes_back_to_with and onward.opname in _EXIT_STARTS:
                 # During a call, `f_lasti` can point into the inline caches that follow it.
                 (returned_calls if is_call else with_ends).update(range(op.offset, after.offset))
+    # Not `with` lines: Python returns to those just before it calls `__exit__`.
+    line_starts = {at for at in starts & ordinary if line[at] not in with_lines}
+    loop_ends = frozenset(end for end, head in loops.items() if not _is_exit(program, head))
+    returns = frozenset(op.offset for op in program if op.opname in _RETURNS)
     return Layout(
-        frozenset(at for at in starts & ordinary if line[at] not in with_lines),
-        frozenset(end for end, head in loops.items() if not _is_exit(program, head)),
-        frozenset(with_ends),
+        returns | loop_ends | line_starts | with_ends,
+        loop_ends,
         frozenset(returned_calls),
-        frozenset(op.offset for op in program if op.opname in ("RETURN_VALUE", "RETURN_CONST")),
+        returns,
         # A backward jump out of a handler counts as part of the line that it jumps to.
         frozenset(at for at in line if line[loops.get(at, at)] in cleanup_lines),
     )

@@ -16,13 +16,9 @@ from typing import Any
 
 from celery_dlock.compat import threads
 from celery_dlock.errors import LockLost
+from celery_dlock.leases.bytecode import layout_of
 from celery_dlock.leases.hold import Hold
-from celery_dlock.leases.safe_points import (
-    SafePoints,
-    is_candidate,
-    outside_atomic_code,
-    stack_under,
-)
+from celery_dlock.leases.safe_points import SafePoints, outside_atomic_code, stack_under
 from celery_dlock.leases.stepping import Stepper
 
 # This signal is ignored by default, and Celery does not use it.
@@ -107,7 +103,8 @@ class _Body:
     def _step(self, frame: FrameType) -> None:
         if threads.thread_id() == self._thread:
             self._last_seen_at = None
-            stack = self._stack(frame) if is_candidate(frame) else []
+            is_candidate = frame.f_lasti in layout_of(frame.f_code).candidates
+            stack = self._stack(frame) if is_candidate else []
             if stack and self._safe_points.while_running(stack):
                 raise self._error()
 

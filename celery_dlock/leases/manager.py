@@ -99,12 +99,12 @@ class LeaseManager:
         # Copied first, because such a release may be confirmed by the time that we are refused.
         unconfirmed = self._releases.unconfirmed.copy()
         answer = self.store.acquire(request)
-        holders = answer.snapshot.holders if isinstance(answer, Refused) else ()
-        if overtaken := [unconfirmed[h.owner] for h in holders if h.owner in unconfirmed]:
-            for release in overtaken:
-                self._releases.send(release.hold, release.claims)
-            return self.store.acquire(request)
-        return answer
+        if isinstance(answer, Granted):
+            return answer
+        ours = [unconfirmed[h.owner] for h in answer.snapshot.holders if h.owner in unconfirmed]
+        for release in ours:
+            self._releases.send(release.hold, release.claims)
+        return self.store.acquire(request) if ours else answer
 
     def release(self, hold: Hold, claims: Sequence[Claim] = (), may_post: bool = False) -> None:
         """Undo one acquisition. If the store is down, the release is repeated until it is back.

@@ -132,13 +132,6 @@ class SafePoints:
         self._grace_since = {key: since for key, since in known if key[0] in stack}
 
 
-def is_candidate(frame: FrameType) -> bool:
-    """Whether this could be a safe point. It is cheap enough to run for every instruction."""
-    layout = layout_of(frame.f_code)
-    candidates = layout.line_starts, layout.loop_ends, layout.with_ends, layout.returns
-    return any(frame.f_lasti in offsets for offsets in candidates)
-
-
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 

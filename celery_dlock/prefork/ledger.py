@@ -31,8 +31,6 @@ _RENEWAL_OFFSET = _ROW_SIZE - _RENEWAL.size
 _FREE = bytes(_STATE.size)
 _MFD_CLOEXEC = 1
 
-_Address = tuple[mmap.mmap, int]
-
 
 class Row(NamedTuple):
     offset: int
@@ -51,8 +49,8 @@ class LedgerWriter(Ledger):
         self._supervisor = supervisor
         self._descriptor: int | None = None
         self._size = 0
-        self._free: list[_Address] = []
-        self._addresses: dict[Hold, _Address] = {}
+        self._free: list[memoryview] = []
+        self._rows: dict[Hold, memoryview] = {}
         self._marker = Marker()
         self._mutex = threads.mutex()
 
@@ -60,32 +58,30 @@ class LedgerWriter(Ledger):
         with self._mutex:
             if not self._free:
                 self._make_room()
-            pages, offset = self._addresses[hold] = self._free.pop()
+            row = self._rows[hold] = self._free.pop()
             names = hold.owner.encode(), hold.key.encode()
-            _HOLD.pack_into(pages, offset, 0, True, False, False, self._marker.renew(), *names)
+            _HOLD.pack_into(row, 0, 0, True, False, False, self._marker.renew(), *names)
 
     def update(self, hold: Hold) -> None:
         with self._mutex:
-            if address := self._addresses.get(hold):
+            if row := self._rows.get(hold):
                 # Not `pack_into`, which clears the bytes first, so that the row would look free.
-                state = _STATE.pack(hold.deadline, True, hold.interrupt, hold.loss)
-                address[0][address[1] : address[1] + _STATE.size] = state
+                row[: _STATE.size] = _STATE.pack(hold.deadline, True, hold.interrupt, hold.loss)
 
     def remove(self, hold: Hold) -> None:
         with self._mutex:
-            if address := self._addresses.pop(hold, None):
-                address[0][address[1] : address[1] + _STATE.size] = _FREE
-                self._free.append(address)
+            if row := self._rows.pop(hold, None):
+                row[: _STATE.size] = _FREE
+                self._free.append(row)
 
     def renewed_until(self, hold: Hold) -> float:
-        if not (address := self._addresses.get(hold)):
+        if not (row := self._rows.get(hold)):
             return 0
-        deadline, owner = _RENEWAL.unpack_from(address[0], address[1] + _RENEWAL_OFFSET)
+        deadline, owner = _RENEWAL.unpack_from(row, _RENEWAL_OFFSET)
         return float(deadline) if owner == hold.owner.encode() else 0
 
     def mark_of(self, hold: Hold) -> int:
-        address = self._addresses.get(hold)
-        return _read_row(*address).mark if address else 0
+        return _read_row(row, 0).mark if (row := self._rows.get(hold)) else 0
 
     def _make_room(self) -> None:
         try:
@@ -95,10 +91,10 @@ class LedgerWriter(Ledger):
             start = self._size or _ROW_SIZE
             os.pwrite(self._descriptor, bytes(self._size + more - start), start)
             # Earlier maps stay open: closing any descriptor of the file would drop its lock.
-            pages = mmap.mmap(self._descriptor, more, offset=self._size)
+            pages = memoryview(mmap.mmap(self._descriptor, more, offset=self._size))
         except OSError as error:
             raise StoreUnavailable(f"This child cannot be supervised: {error}.") from error
-        self._free += [(pages, offset) for offset in range(start - self._size, more, _ROW_SIZE)]
+        self._free += [pages[at:][:_ROW_SIZE] for at in range(start - self._size, more, _ROW_SIZE)]
         self._size += more
 
     def _open(self) -> int:
@@ -138,7 +134,7 @@ class LedgerReader:
         os.close(self._descriptor)
 
 
-def _read_row(data: bytes | mmap.mmap, offset: int) -> Row:
+def _read_row(data: bytes | memoryview, offset: int) -> Row:
     deadline, _, is_interruptible, is_lost, mark, owner, key = _HOLD.unpack_from(data, offset)
     names = key.decode(errors="replace"), owner.decode(errors="replace")
     return Row(offset, *names, deadline, is_interruptible, is_lost, mark)
