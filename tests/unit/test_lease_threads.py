@@ -1,4 +1,4 @@
-"""The background threads of a lease manager outlive an error, and do not flood the log."""
+"""The background jobs of a lease manager outlive an error, and can run without their threads."""
 
 import threading
 from contextlib import closing
@@ -7,7 +7,7 @@ import pytest
 
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.manager import LeaseManager
-from celery_dlock.leases.wait_queue import Waiter
+from celery_dlock.leases.wait_queue import Waiter, WaitQueue
 from celery_dlock.stores.base import AcquireRequest
 from celery_dlock.stores.memory import MemoryStore
 from harness.processes import until
@@ -74,3 +74,16 @@ def test_the_wait_queue_carries_on(method, caplog):
         leases.release(hold)
         assert turn.wait(20)
     assert errors(caplog, "wait queue") == [ZeroDivisionError] * 2
+
+
+def test_a_waiter_counts_from_joining_to_leaving_and_rounds_need_no_thread():
+    queue, turns = WaitQueue(MemoryStore(1000)), []
+    queue.run_in_thread = lambda name, one_round: None
+    queue.join(Waiter("other", 1, lambda: None))
+    queue.join(waiter := Waiter("k", 1, lambda: turns.append("k"), needs_slot=True))
+    assert (queue.has_waiters("k"), queue.has_waiters("other")) == (True, False)
+    while queue.sync_next(block=False):
+        pass
+    assert (turns, queue.has_waiters("k")) == (["k"], True)
+    queue.leave(waiter)
+    assert not queue.has_waiters("k")
