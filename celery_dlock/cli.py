@@ -12,26 +12,18 @@ from typing import Any
 import click
 from celery import Celery
 
-from celery_dlock import internals
-from celery_dlock.claims import CLOSED, DONE, QUEUED, RETRY, SENDING, TICK, kind_of
-from celery_dlock.config.runtime import runtime_of
+from celery_dlock.compat.control import after_purge_command
+from celery_dlock.config.runtime import check_tasks, runtime_of
 from celery_dlock.errors import LockError
-from celery_dlock.features import revocation as promises
+from celery_dlock.execution.feature import kind_of, wording_of
+from celery_dlock.features.redelivery import DONE
+from celery_dlock.features.unique import queued
 from celery_dlock.keys import checked_key
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.label import name_of
 from celery_dlock.lock import Lock
 from celery_dlock.status import KeyStatus, all_keys, status_of
 from celery_dlock.stores.base import Removal
-from celery_dlock.task import check_tasks
-
-_CLAIMS = {
-    RETRY: "kept for the retry of {id}, for up to {time}",
-    CLOSED: "closed by lock_min_hold for another {time}",
-    QUEUED: "{id} is queued, and stands for equal sends for up to {time}",
-    SENDING: "a unique call is being published",
-    TICK: "a beat has sent this tick",
-}
 
 
 @click.group()
@@ -51,7 +43,7 @@ def _app() -> Iterator[Celery]:
 @click.argument("pattern", default="*")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list of objects.")
 def list_keys(pattern: str, as_json: bool) -> None:
-    """Show each key in use: holders, line and claims.
+    """Show each key in use: holders, waiters and claims.
 
     PATTERN is a glob or a piece of text, and matches keys, task names and task ids.
     """
@@ -79,16 +71,16 @@ def release(key: str, yes: bool) -> None:
     """
     with _app() as app:
         store, key = runtime_of(app).leases.store, checked_key(key)
-        view = dict(store.scan(only=key)).get(key)
-        barriers = [n for n in (view.claims if view else ()) if kind_of(n) != DONE]
-        if not view or not (view.holders or barriers):
+        snapshot = dict(store.scan(only=key)).get(key)
+        claims = [n for n in (snapshot.claims if snapshot else ()) if kind_of(n) != DONE]
+        if not snapshot or not (snapshot.holders or claims):
             raise click.ClickException(f"Nothing holds {key!r}. `dlock list` shows the keys.")
-        click.echo(_render(status_of(key, view)))
+        click.echo(_render(status_of(key, snapshot)))
         if not yes:
             click.confirm("Free this key? The next run may overlap its holder", abort=True)
         # Only the holders that were shown: the key may have changed hands during the question.
-        store.write(key, [Removal(name) for name in barriers])
-        for holder in view.holders:
+        store.write(key, [Removal(name) for name in claims])
+        for holder in snapshot.holders:
             store.release(key, holder.owner)
     click.echo("Released.")
 
@@ -117,10 +109,10 @@ def check() -> None:
 def _free_purged() -> None:
     with _app() as app:
         app.loader.import_default_modules()
-        promises.free_purged(app)
+        queued.remove_all(app)
 
 
-internals.after_purge_command(_free_purged)
+after_purge_command(_free_purged)
 
 
 def _matches(status: KeyStatus, pattern: str) -> bool:
@@ -144,8 +136,8 @@ def _render(status: KeyStatus) -> str:
             f"{status.waiting} waiting, first {name_of(first.task, first.id)} on {first.host}"
         )
     for claim in status.claims:
-        if claim.kind in _CLAIMS:
-            lines.append(_CLAIMS[claim.kind].format(id=claim.id, time=_time(claim.expires_in)))
+        if claim.kind != DONE:
+            lines.append(wording_of(claim.kind).format(id=claim.id, time=_time(claim.expires_in)))
     if finished := Counter(claim.kind for claim in status.claims)[DONE]:
         lines.append(f"records of finished attempts: {finished}")
     return "\n  ".join(map(_printable, [status.key, *dict.fromkeys(lines)]))

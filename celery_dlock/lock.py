@@ -5,10 +5,11 @@ from types import TracebackType
 
 from celery import Celery
 
-from celery_dlock import internals
+from celery_dlock.compat.tasks import current_app
 from celery_dlock.config import values
 from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import LockError
+from celery_dlock.execution.decision import describe_holders
 from celery_dlock.keys import checked_key
 from celery_dlock.leases.blocking import Turns
 from celery_dlock.leases.events import emit
@@ -16,7 +17,6 @@ from celery_dlock.leases.hold import Hold, held_here
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.label import write_label
 from celery_dlock.leases.manager import LeaseManager
-from celery_dlock.obstacles import describe
 from celery_dlock.stores.base import AcquireRequest
 
 
@@ -36,7 +36,7 @@ class Lock:
     def acquire(self, blocking: bool = True, timeout: float | timedelta | None = None) -> bool:
         """Take the key, and tell whether that worked. Raises StoreUnavailable in an outage."""
         patience = None if timeout is None else values.seconds("timeout", timeout)
-        leases = runtime_of(self._app or internals.current_app()).leases
+        leases = runtime_of(self._app or current_app()).leases
         hold = leases.reenter(self.key) or self._take(leases, patience if blocking else 0)
         if hold:
             self._taken.append((leases, hold))
@@ -44,15 +44,15 @@ class Lock:
         return hold is not None
 
     def _take(self, leases: LeaseManager, timeout: float | None) -> Hold | None:
-        bid = AcquireRequest(self.key, new_id(), self._limit, write_label())
-        answer = leases.acquire(bid)
+        request = AcquireRequest(self.key, new_id(), self._limit, write_label())
+        answer = leases.acquire(request)
         if isinstance(answer, Hold):
             return answer
-        emit("contended", self.key, "", "", reason=describe(answer.snapshot))
+        emit("contended", self.key, "", "", reason=describe_holders(answer.snapshot.holders))
         with Turns(leases.wait_queue, self.key, self._limit, timeout) as turns:
             while turns.wait():
-                bid = bid._replace(owner=new_id(), rank=turns.rank)
-                if isinstance(answer := leases.acquire(bid, waited=turns.waited), Hold):
+                request = request._replace(owner=new_id(), rank=turns.rank)
+                if isinstance(answer := leases.acquire(request, waited=turns.waited), Hold):
                     return answer
         return None
 

@@ -7,28 +7,16 @@ from typing import Any
 from celery import Celery
 from celery.canvas import Signature
 
-from celery_dlock import internals
-from celery_dlock.claims import (
-    ALIVE,
-    CLOSED,
-    POINTER,
-    QUEUED,
-    RETRY,
-    REVOKED,
-    TERMS,
-    kind_of,
-    read_queued,
-    signer_of,
-)
+from celery_dlock.compat.tasks import current_app
+from celery_dlock.config.options import is_locked
 from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import ConfigurationError
+from celery_dlock.execution.attempt import Attempt
+from celery_dlock.execution.feature import feature_of, kind_of, wording_of
 from celery_dlock.keys import checked_key
 from celery_dlock.leases.label import read_label
 from celery_dlock.messages.delivery import Delivery
 from celery_dlock.stores.base import Claim, Holder, Snapshot
-from celery_dlock.task import LockedTask
-
-_BOOKKEEPING = (POINTER, TERMS, ALIVE, REVOKED)
 
 
 @dataclass(frozen=True)
@@ -70,40 +58,38 @@ class KeyStatus:
 
 def key_status(call: Signature | str, *, app: Celery | None = None) -> KeyStatus:
     """The state of a key, given as text or as a call such as `sync.s(42)`."""
-    app, key = resolve(call, app)
-    names = []
-    if not isinstance(call, str):
-        options = call.type.lock_options
-        names = [name for name in (options.retry_claim, options.closed_claim) if name]
-    return status_of(key, runtime_of(app).leases.store.read(key, names))
-
-
-def resolve(call: Any, app: Celery | None) -> tuple[Celery, str]:
     if isinstance(call, str):
-        return app or internals.current_app(), checked_key(call)
-    if not isinstance(call, Signature) or not isinstance(call.type, LockedTask):
+        key, store = checked_key(call), runtime_of(app or current_app()).leases.store
+        return status_of(key, store.read(key))
+    attempt = attempt_for(call)
+    return status_of(attempt.key, attempt.store.read(attempt.key, list(attempt.conditions())))
+
+
+def attempt_for(call: Any) -> Attempt:
+    """As if the call were made inline, here and now."""
+    if not isinstance(call, Signature) or not is_locked(call.type):
         raise ConfigurationError("Give a key as text, or a locked task's call such as task.s(42).")
-    headers = Delivery.of_local_call(call.type.app, call.options).custom_headers
-    return call.type.app, call.type.lock_options.keys.key(call.args, call.kwargs, headers)
+    delivery = Delivery.of_inline_call(call.type.app, {"headers": call.options.get("headers")})
+    return Attempt(call.type, delivery, call.args, call.kwargs)
 
 
 def all_keys(app: Celery) -> Iterator[KeyStatus]:
-    for key, view in runtime_of(app).leases.store.scan():
-        if (status := status_of(key, view)).claims or view.holders or view.queue:
+    for key, snapshot in runtime_of(app).leases.store.scan():
+        if (status := status_of(key, snapshot)).claims or snapshot.holders or snapshot.queue:
             yield status
 
 
-def status_of(key: str, view: Snapshot) -> KeyStatus:
-    places = [read_label(label) for label in view.queue]
+def status_of(key: str, snapshot: Snapshot) -> KeyStatus:
+    entries = [read_label(label) for label in snapshot.queue]
     waiters = [
-        WaiterStatus(task or None, id or None, place.host, place.pid)
-        for place in places
-        for task, id in place.next
+        WaiterStatus(task or None, id or None, entry.host, entry.pid)
+        for entry in entries
+        for task, id in entry.next
     ]
-    shown = [claim for claim in view.claims.values() if kind_of(claim.name) not in _BOOKKEEPING]
+    shown = [claim for claim in snapshot.claims.values() if wording_of(claim.name)]
     claims = sorted(map(_claim, shown), key=lambda c: (c.kind, c.expires_in))
-    waiting = sum(place.waiting for place in places)
-    return KeyStatus(key, list(map(_holder, view.holders)), waiting, waiters, claims)
+    waiting = sum(entry.waiting for entry in entries)
+    return KeyStatus(key, list(map(_holder, snapshot.holders)), waiting, waiters, claims)
 
 
 def _holder(holder: Holder) -> HolderStatus:
@@ -112,8 +98,5 @@ def _holder(holder: Holder) -> HolderStatus:
 
 
 def _claim(claim: Claim) -> ClaimStatus:
-    kind = kind_of(claim.name)
-    if kind in (RETRY, CLOSED):
-        label = signer_of(claim)[1]
-        return ClaimStatus(kind, label.task, label.id or None, claim.ttl)
-    return ClaimStatus(kind, None, read_queued(claim)[1] if kind == QUEUED else None, claim.ttl)
+    task, id = feature_of(claim.name).call_behind(claim)
+    return ClaimStatus(kind_of(claim.name), task, id or None, claim.ttl)

@@ -1,21 +1,17 @@
 """`LockedTask`: where locking meets Celery's task class."""
 
-from collections.abc import Callable, Sequence
-from datetime import timedelta
 from functools import cached_property, partial
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from celery import Celery, Task
 from celery.exceptions import OperationalError, Reject
 
-from celery_dlock import internals, wiring
-from celery_dlock.compat import task_classes as bases
-from celery_dlock.config.options import Options, read_options
-from celery_dlock.config.runtime import runtime_of
+from celery_dlock import features, worker  # noqa: F401
+from celery_dlock.compat import task_classes, tasks
+from celery_dlock.config.options import Options, TaskOptions, check_policy_of_call
 from celery_dlock.errors import ConfigurationError, LockLost
-from celery_dlock.execution import inline as local
-from celery_dlock.execution import sending
-from celery_dlock.execution.attempt import current
+from celery_dlock.execution import guards
+from celery_dlock.execution.feature import FEATURES
 from celery_dlock.execution.pool import locked_tracer
 from celery_dlock.leases.hold import Hold
 
@@ -23,66 +19,60 @@ _APPLY = ("link", "link_error", "task_id", "retries", "throw", "logfile", "logle
 _APPLY_ASYNC = ("task_id", "producer", "link", "link_error", "shadow")
 
 
-class LockedTask(Task):  # type: ignore[misc]
-    """A task that runs only while it holds the lock on its key. See docs/reference.md."""
-
-    on_contention: str | None = None
-    lock_args: Sequence[str] | None = None
-    lock_key: str | Callable[..., Any] | None = None
-    lock_wait_timeout: float | timedelta | None = None
-    lock_retry_delay: float | timedelta = 1
-    lock_retry_delay_max: float | timedelta = 60
-    lock_limit: int = 1
-    lock_min_hold: float | timedelta = 0
-    unique: bool | Literal["key"] = False
-    unique_for: float | timedelta = timedelta(minutes=5)
-    on_lock_lost: str = "interrupt"
+class LockedTask(TaskOptions, Task):  # type: ignore[misc]
+    """A task that runs only while it holds the lock on its key. `TaskOptions` lists its options."""
 
     _is_bound = False
 
-    # The guards go round the tracer and on the instance, where no subclass can override them.
-    __trace__ = internals.WrappedTracer(locked_tracer)
+    # The guards wrap the tracer and sit on the instance, so that no subclass overrides them.
+    __trace__ = tasks.WrappedTracer(locked_tracer)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "LockedTask":
         if cls.__module__.startswith("celery."):
-            # With `task_cls`, the tasks that carry canvases derive from us. None may be skipped.
-            return cast(LockedTask, bases.without_lock(cls, LockedTask)())
-        if app := internals.decorating_app(cls):
-            bases.add_app_class(cls, app, LockedTask)
+            # With `task_cls`, Celery's own canvas tasks derive from us, and must not be locked.
+            return cast(LockedTask, task_classes.without_lock(cls, TaskOptions)())
+        if app := tasks.decorating_app(cls):
+            task_classes.add_app_class(cls, app, LockedTask)
             # Another thread may have made this task while the app's class was being imported.
-            if (made := internals.registered_task(app, cls.name)) is not None:
+            if (made := tasks.registered_tasks(app).get(cls.name)) is not None:
                 return cast(LockedTask, made)
         task: LockedTask = super().__new__(cls)
-        task.run = local.guard_body(task)
-        task.before_start = local.guard_start(task)  # type: ignore[method-assign]
+        task.run = guards.guard_body(task)
+        task.before_start = guards.guard_start(task)  # type: ignore[method-assign]
         return task
 
     @classmethod
     def bind(cls, app: Celery) -> Any:
-        with internals.binding_mutex(app):
-            if bases.add_app_class_late(cls, app, LockedTask):
+        with tasks.binding_mutex(app):
+            if task_classes.add_app_class_late(cls, app, LockedTask):
                 return cls.bind(app)
-            wiring.install(app)
+            worker.install(app)
+            for feature in FEATURES:
+                feature.install(app)
             return super().bind(app)
 
     def _wait_until_bound(self) -> None:
         """Other threads can use a task while the first one is still applying its settings."""
         if not self._is_bound:
-            with internals.binding_mutex(self.app):
-                internals.bind_if_unbound(self)
+            with tasks.binding_mutex(self.app):
+                tasks.bind_if_unbound(self)
                 self._is_bound = True
 
     @cached_property
     def lock_options(self) -> Options:
         self._wait_until_bound()
-        return read_options(self)
+        try:
+            options = Options(self)
+            for feature in FEATURES:
+                feature.check(options)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"Task {self.name}: {error}") from None
+        return options
 
     @property
     def lock(self) -> Hold:
         """The running call's hold, with `key`, `token`, `lost` and `check()`."""
-        attempt = current.get()
-        while attempt and attempt.task is not self:
-            attempt = attempt.outer
+        attempt = guards.running_attempt(self)
         if not attempt or not attempt.hold:
             raise AttributeError(f"{self.name} has a lock only in the thread of a running call.")
         return attempt.hold
@@ -90,11 +80,16 @@ class LockedTask(Task):  # type: ignore[misc]
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         self._wait_until_bound()
         options.update(zip(_APPLY_ASYNC, more, strict=False))
-        return sending.send(self, super().apply_async, args, kwargs, options)
+        check_policy_of_call(options)
+        publish = super().apply_async
+        for feature in FEATURES:
+            if feature.handles_send(self, options):
+                publish = partial(feature.send, self, publish)
+        return publish(args, kwargs, **options)
 
     def apply(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
         options.update(zip(_APPLY, more, strict=False))
-        return local.apply(self, super().apply, args, kwargs, options)
+        return guards.guard_apply(self, super().apply, args, kwargs, options)
 
     def push_request(self, *args: Any, **kwargs: Any) -> None:
         self._wait_until_bound()
@@ -113,7 +108,7 @@ class LockedTask(Task):  # type: ignore[misc]
         try:
             return super().retry(*args, **kwargs)
         except Reject as rejection:
-            # Celery drops a call whose retry it cannot publish, and takes our interrupt for that.
+            # Celery drops a call if any error, even our interrupt, stops the retry's publish.
             if isinstance(rejection.reason, LockLost):
                 raise rejection.reason from None
             if self.acks_late and isinstance(rejection.reason, OperationalError):
@@ -129,16 +124,5 @@ class LockedTask(Task):  # type: ignore[misc]
     ) -> None:
         super().after_return(status, retval, task_id, *more, **named)
         # On a hard time limit this runs in the main process, which has no such attempt.
-        if (attempt := current.get()) and attempt.task is self and attempt.delivery.id == task_id:
+        if (attempt := guards.running_attempt(self)) and attempt.delivery.id == task_id:
             attempt.end()
-
-
-def check_tasks(app: Celery) -> None:
-    """Raise ConfigurationError for the first locked task whose options cannot be used."""
-    for task in app.tasks.values():
-        if isinstance(task, LockedTask):
-            limit, store = task.lock_options.limit, runtime_of(app).leases.store
-            try:
-                store.check_limit(limit)
-            except ConfigurationError as error:
-                raise ConfigurationError(f"Task {task.name}: lock_limit: {error}") from None

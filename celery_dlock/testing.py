@@ -8,12 +8,13 @@ from celery.canvas import Signature
 
 from celery_dlock.config import runtime
 from celery_dlock.errors import LockError, StoreUnavailable
+from celery_dlock.keys import checked_key
 from celery_dlock.leases.hold import Hold
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.label import write_label
 from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.messages.context import ANY_CONTEXT
-from celery_dlock.status import resolve
+from celery_dlock.status import attempt_for
 from celery_dlock.stores.base import AcquireRequest, Granted, Refused, Snapshot
 from celery_dlock.stores.memory import MemoryStore
 
@@ -28,9 +29,9 @@ class _FallibleStore(MemoryStore):
 
     is_down = False
 
-    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
+    def acquire(self, request: AcquireRequest) -> Granted | Refused:
         self._answer()
-        return super().acquire(bid)
+        return super().acquire(request)
 
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         self._answer()
@@ -66,22 +67,22 @@ class FakeLocks:
 
     @contextmanager
     def held(self, call: Signature | str) -> Iterator[None]:
-        """Someone else holds the key: every place of it, for a call with a `lock_limit`."""
-        key = resolve(call, None)[1]
-        limit = 1 if isinstance(call, str) else call.type.lock_options.limit
+        """Someone else holds the key: every permit, for a call with a `lock_limit`."""
+        key = _key_of(call)
+        limit = 1 if isinstance(call, str) else call.type.lock_options.lock_limit
         label = write_label("a test", "other", context=ANY_CONTEXT)
-        bids = [AcquireRequest(key, new_id(), limit, label) for _ in range(limit)]
+        requests = [AcquireRequest(key, new_id(), limit, label) for _ in range(limit)]
         try:
-            if not all(isinstance(self._store.acquire(bid), Granted) for bid in bids):
+            if not all(isinstance(self._store.acquire(request), Granted) for request in requests):
                 raise LockError(f"{key!r} is held already.")
             yield
         finally:
-            for bid in bids:
-                self._store.release(key, bid.owner)
+            for request in requests:
+                self._store.release(key, request.owner)
 
     def lose(self, call: Signature | str | Hold) -> None:
         """Take the key from its holders, who learn of it at once. Call it while they run."""
-        key = call.key if isinstance(call, Hold) else resolve(call, None)[1]
+        key = call.key if isinstance(call, Hold) else _key_of(call)
         if not (owners := self._store.owners(key)):
             raise LockError(f"Nobody holds {key!r}, so nobody can lose it.")
         for owner in owners:
@@ -100,4 +101,8 @@ class FakeLocks:
 
     def is_held(self, call: Signature | str) -> bool:
         """Whether anyone holds the key."""
-        return bool(self._store.owners(resolve(call, None)[1]))
+        return bool(self._store.owners(_key_of(call)))
+
+
+def _key_of(call: Signature | str) -> str:
+    return checked_key(call) if isinstance(call, str) else attempt_for(call).key

@@ -17,7 +17,7 @@ def has_arrived(result):
         if result.id in holders | waiters:
             if not waiters:
                 return True
-            limit = result.app.tasks[status.waiters[0].task].lock_options.limit
+            limit = result.app.tasks[status.waiters[0].task].lock_options.lock_limit
             return len(holders) == limit and not holders & waiters
     return result.ready()
 

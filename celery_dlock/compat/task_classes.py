@@ -5,7 +5,7 @@ from contextlib import suppress
 from celery import Celery, Task
 from celery.app.autoretry import add_autoretry_behaviour
 
-from celery_dlock import internals
+from celery_dlock.compat.tasks import registered_tasks
 from celery_dlock.errors import ConfigurationError
 
 _DECLARED = "__declared_bases__"
@@ -39,7 +39,7 @@ def add_app_class_late(cls: type, app: Celery, locked: type) -> bool:
     """For a class-based task, which exists before it meets its app. False if nothing changed."""
     if not _needs(cls, app.Task):
         return False
-    tasks = [task for task in internals.registered_tasks(app) if type(task) is cls]
+    tasks = [task for task in list(registered_tasks(app).values()) if type(task) is cls]
     if not tasks:
         return False
     add_app_class(cls, app, locked)

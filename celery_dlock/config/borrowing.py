@@ -59,7 +59,8 @@ def borrowed_prefix(app: Celery, prefix: str) -> str:
 
 def _urls(app: Celery) -> tuple[str, str]:
     conf = app.conf
-    return values.urls(conf.broker_write_url), values.urls(app.backend_cls or conf.result_backend)
+    broker = values.urls("broker_url", conf.broker_write_url)
+    return broker, values.urls("result_backend", app.backend_cls or conf.result_backend)
 
 
 def _transport_options(app: Celery) -> Mapping[str, Any]:

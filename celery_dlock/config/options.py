@@ -1,69 +1,103 @@
-"""A task's lock options, checked once."""
+"""The options of a locked task: each is declared here, and nowhere else."""
 
 import difflib
 import inspect
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal
 
 from celery import Task
 
-from celery_dlock.claims import CLOSED, RETRY
 from celery_dlock.config import values
+from celery_dlock.config.settings import read_header_rules
+from celery_dlock.config.values import at_least, one_of, optional
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import Keys, digest
-from celery_dlock.messages.context import HeaderRules
 
 POLICIES = ("skip", "retry", "wait")
-NAMES = (
-    "on_contention",
-    "lock_args",
-    "lock_key",
-    "lock_wait_timeout",
-    "lock_retry_delay",
-    "lock_retry_delay_max",
-    "lock_limit",
-    "lock_min_hold",
-    "unique",
-    "unique_for",
-    "on_lock_lost",
-)
-FOREIGN_NAMES = ("once", "unique_on", "raise_on_duplicate", "lock_expiry", "heimdall")
-LEASE_NAMES = ("lock_timeout", "dlock_lease")
+_OTHER_LIBRARIES_OPTIONS = ("once", "unique_on", "raise_on_duplicate", "lock_expiry", "heimdall")
+_MISTAKEN_FOR_THE_LEASE = ("lock_timeout", "dlock_lease")
+
+Duration = float | timedelta
 
 
-@dataclass(frozen=True)
-class Options:
-    keys: Keys
-    header_rules: HeaderRules
-    policy: str
-    is_policy_given: bool
-    wait_timeout: float | None
-    retry_delay: float
-    retry_delay_max: float
-    limit: int
-    min_hold: float
-    unique: bool | Literal["key"]
-    unique_for: float
-    interrupts: bool
-    tag: str
-    """Stands for the task in the names of its claims."""
+class TaskOptions:
+    """The base that gives `LockedTask` its options, as `name: Annotated[type, check] = default`."""
 
-    @property
-    def retry_claim(self) -> str:
-        """The name of the claim that keeps the key for the task's own retry, if it makes one."""
-        return f"{RETRY}-{self.tag}" if self.policy == "skip" and self.limit == 1 else ""
+    on_contention: Annotated[str | None, optional(one_of(*POLICIES))] = None
+    """What a call does if its key is taken: "skip" (the default), "retry" or "wait"."""
+    lock_args: Annotated[Sequence[str] | None, optional(values.names)] = None
+    """The names of the arguments in the key. By default, all."""
+    lock_key: Annotated[str | Callable[..., Any] | None, optional(values.template_or_function)] = (
+        None
+    )
+    """The whole key, as a format string or a function of the task's arguments."""
+    lock_wait_timeout: Annotated[Duration | None, optional(values.seconds)] = None
+    """How long "retry" and "wait" go on before LockTimeout."""
+    lock_retry_delay: Annotated[Duration, at_least(0.001)] = 1
+    """The first delay of "retry". It doubles with each try."""
+    lock_retry_delay_max: Annotated[Duration, at_least(0.001)] = 60
+    """Where the doubling ends."""
+    lock_limit: Annotated[int, values.count] = 1
+    """How many calls may hold the key at once."""
+    lock_min_hold: Annotated[Duration, values.seconds_or_off] = 0
+    """How long after a run starts the key is closed to fresh calls of this task."""
+    unique: Annotated[bool | Literal["key"], values.flag_or("key")] = False
+    """Drop duplicates when they are sent. "key" takes all calls with one key for equal."""
+    unique_for: Annotated[Duration, at_least(0.001)] = timedelta(minutes=5)
+    """How long duplicates are dropped if the queued call never starts."""
+    on_lock_lost: Annotated[str, one_of("interrupt", "continue")] = "interrupt"
+    """Whether a body that has lost its lock gets LockLost, or runs on."""
 
-    @property
-    def closed_claim(self) -> str:
-        return f"{CLOSED}-{self.tag}"
 
-    def for_call(self, policy: str, has_dependents: bool = False) -> "Options":
-        """Under the policy that a call was sent with, or else that which its canvas needs."""
-        if not policy:
-            policy = "wait" if has_dependents and not self.is_policy_given else self.policy
-        elif policy not in POLICIES:
-            policy = "wait"
-        return self if policy == self.policy else replace(self, policy=policy)
+CHECKS = values.checks_of(TaskOptions)
+
+
+class Options(SimpleNamespace):
+    """A task's options once they are checked: under the same names, with durations in seconds."""
+
+    def __init__(self, task: Task) -> None:
+        _refuse_misspellings(task)
+        if inspect.iscoroutinefunction(body_of(task)):
+            raise ConfigurationError(
+                "an async function would run after its lock is released. "
+                "Call it with asyncio.run() from a plain function."
+            )
+        super().__init__(**{n: check(n, _given(task, n)) for n, check in CHECKS.items()})
+        if self.lock_args is not None and self.lock_key is not None:
+            raise ConfigurationError("lock_key replaces the arguments in the key: drop lock_args.")
+        self.tag = digest(task.name)[:16]
+        """Stands for the task in the names of its claims."""
+        self.header_rules = rules = read_header_rules(task.app.conf)
+        as_json = task.serializer == "json"
+        self.keys = Keys(task.name, task.run, self.lock_args, self.lock_key, as_json, rules.in_key)
+        if self.on_contention is None and self.keys.is_shared:
+            raise ConfigurationError(
+                "unequal calls can share its key, so set on_contention to 'wait' or 'retry' "
+                "(all of them run) or to 'skip' (a call that finds the key taken is dropped)."
+            )
+
+    def policy_for(self, sent_with: str | None = None, has_dependents: bool = False) -> str:
+        """The policy that a call was sent with, or the task's, or that which its canvas needs."""
+        if sent_with:
+            # It may come from a later release, and waiting loses nothing.
+            return sent_with if sent_with in POLICIES else "wait"
+        return self.on_contention or ("wait" if has_dependents else "skip")
+
+    def wait_timeout_under(self, policy: str) -> float | None:
+        """Under "skip" a call waits only if it must run, so it never times out."""
+        return None if policy == "skip" else self.lock_wait_timeout
+
+
+def is_locked(task: object) -> bool:
+    return isinstance(task, TaskOptions)
+
+
+def check_policy_of_call(options: dict[str, Any]) -> None:
+    """Make `on_contention` exact among the options of `apply_async` or `apply`."""
+    if policy := options.get("on_contention"):
+        options["on_contention"] = CHECKS["on_contention"]("on_contention", policy)
 
 
 def body_of(task: Task) -> Any:
@@ -72,94 +106,28 @@ def body_of(task: Task) -> Any:
     return run.__get__(task, type(task)) if hasattr(run, "__get__") else run
 
 
-def read_options(task: Task) -> Options:
-    try:
-        return _read(task)
-    except ConfigurationError as error:
-        raise ConfigurationError(f"Task {task.name}: {error}") from None
-
-
-def _read(task: Task) -> Options:
-    _refuse_misspellings(task)
-    if inspect.iscoroutinefunction(body_of(task)):
-        raise ConfigurationError(
-            "an async function would run after its lock is released. "
-            "Call it with asyncio.run() from a plain function."
-        )
-    if task.lock_args is not None and task.lock_key is not None:
-        raise ConfigurationError("lock_key replaces the arguments in the key: drop lock_args.")
-    as_json = task.serializer == "json"
-    lock_args = None if task.lock_args is None else values.names("lock_args", task.lock_args)
-    rules = HeaderRules(task.app.conf)
-    keys = Keys(task.name, task.run, lock_args, _lock_key(task), as_json, rules.in_key)
-    if task.on_contention is None and keys.is_shared:
-        raise ConfigurationError(
-            "unequal calls can share its key, so set on_contention to 'wait' or 'retry' "
-            "(all of them run) or to 'skip' (a call that finds the key taken is dropped)."
-        )
-    policy = "skip" if task.on_contention is None else checked_policy(task.on_contention)
-    limit = values.count("lock_limit", task.lock_limit)
-    timeout, tag = task.lock_wait_timeout, digest(task.name)[:16]
-    on_lost = values.choice("on_lock_lost", task.on_lock_lost, ("interrupt", "continue"))
-    options = Options(
-        keys,
-        rules,
-        policy,
-        task.on_contention is not None,
-        None if timeout is None else values.seconds("lock_wait_timeout", timeout),
-        values.seconds("lock_retry_delay", task.lock_retry_delay, least=0.001),
-        values.seconds("lock_retry_delay_max", task.lock_retry_delay_max, least=0.001),
-        limit,
-        values.seconds("lock_min_hold", task.lock_min_hold or 0),
-        _unique(task.unique),
-        values.seconds("unique_for", task.unique_for, least=0.001),
-        on_lost == "interrupt",
-        tag,
-    )
-    if options.min_hold and options.limit > 1:
-        raise ConfigurationError("lock_min_hold needs a lock_limit of 1.")
-    return options
+def _given(task: Task, name: str) -> Any:
+    # The decorator makes a function a class attribute, but it is a method only if it says so.
+    value = inspect.getattr_static(task, name)
+    return value if inspect.isfunction(value) and not _is_method(value) else getattr(task, name)
 
 
 def _refuse_misspellings(task: Task) -> None:
     """Celery takes any option without complaint, so a typo would silently mean the default."""
     ours = [base for base in type(task).__mro__ if hasattr(base, "lock_options")]
     for name, value in (item for base in ours for item in vars(base).items()):
-        if name in NAMES or name in vars(Task) or name in vars(ours[-1]) or _is_method(value):
+        if name in CHECKS or name in vars(Task) or name in vars(ours[-1]) or _is_method(value):
             continue
-        if name in FOREIGN_NAMES:
+        if name in _OTHER_LIBRARIES_OPTIONS:
             raise ConfigurationError(f"{name} is another library's option. See docs/migrating.md.")
-        if name in LEASE_NAMES:
+        if name in _MISTAKEN_FOR_THE_LEASE:
             raise ConfigurationError(
                 f"there is no option {name}. A lock lasts as long as its run; see the app's "
                 "dlock_lease for a dead holder, and lock_wait_timeout for a waiting call."
             )
-        if close := difflib.get_close_matches(name, NAMES, n=1, cutoff=0.81):
+        if close := difflib.get_close_matches(name, CHECKS, n=1, cutoff=0.81):
             raise ConfigurationError(f"there is no option {name}. Did you mean {close[0]}?")
 
 
 def _is_method(value: object) -> bool:
     return inspect.isfunction(value) and [*inspect.signature(value).parameters][:1] == ["self"]
-
-
-def checked_policy(policy: object) -> str:
-    return values.choice("on_contention", policy, POLICIES)
-
-
-def _unique(value: object) -> bool | Literal["key"]:
-    if isinstance(value, str) and value.strip().lower() == "key":
-        return "key"
-    try:
-        return values.flag("unique", value)
-    except ConfigurationError:
-        raise values.refuse("unique", "True, False or 'key'", value) from None
-
-
-def _lock_key(task: Task) -> Any:
-    # The decorator makes a function a class attribute, but it is a method only if it says so.
-    key = inspect.getattr_static(task, "lock_key")
-    if not inspect.isfunction(key) or _is_method(key):
-        key = task.lock_key
-    if key is None or callable(key) or (isinstance(key, str) and key):
-        return key
-    raise values.refuse("lock_key", "a format string or a function", key)

@@ -1,4 +1,4 @@
-"""What each app has in each process: its settings and its leases, made on first use."""
+"""What each app has in each process: its settings and its lease manager, made on first use."""
 
 import atexit
 import os
@@ -7,7 +7,9 @@ from typing import NamedTuple
 from celery import Celery
 
 from celery_dlock.compat import threads
+from celery_dlock.config.options import is_locked
 from celery_dlock.config.settings import Settings, read_settings
+from celery_dlock.errors import ConfigurationError
 from celery_dlock.leases.manager import LeaseManager
 
 
@@ -37,6 +39,16 @@ def runtime_of(app: Celery) -> Runtime:
             same = (runtime for runtime in _runtimes.values() if runtime.settings == settings)
             _runtimes[app] = next(same, fresh)
             return _runtimes[app]
+
+
+def check_tasks(app: Celery) -> None:
+    """Raise ConfigurationError for the first locked task whose options cannot be used."""
+    for task in filter(is_locked, app.tasks.values()):
+        limit, store = task.lock_options.lock_limit, runtime_of(app).leases.store
+        try:
+            store.check_limit(limit)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"Task {task.name}: lock_limit: {error}") from None
 
 
 def install(app: Celery, runtime: Runtime) -> None:

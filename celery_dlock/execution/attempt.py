@@ -1,204 +1,199 @@
-"""One try at running a call: taking its key, running its body, and what it leaves behind."""
+"""One try at a call: asking for its key, running its body, and releasing the key."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
+from functools import partial
 from time import sleep
 from typing import Any
 
 from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_dlock.claims import DONE, signed_by
 from celery_dlock.config.options import Options
 from celery_dlock.config.runtime import runtime_of
-from celery_dlock.errors import LockLost, LockTimeout, StoreUnavailable, TaskSkipped
-from celery_dlock.execution import decision as policy
-from celery_dlock.execution.decision import Action, Verdict
-from celery_dlock.features import revocation as promises
-from celery_dlock.features.unique import queued
+from celery_dlock.errors import LockError, LockLost, LockTimeout, StoreUnavailable, TaskSkipped
+from celery_dlock.execution.decision import Action, Decision, Refusal, decide
+from celery_dlock.execution.feature import FEATURES, feature_of
 from celery_dlock.leases.blocking import Turns
-from celery_dlock.leases.events import emit
+from celery_dlock.leases.events import emit, logger
 from celery_dlock.leases.hold import Hold
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.interrupt import run_interruptibly
-from celery_dlock.leases.label import as_finishing, label_id, write_label
+from celery_dlock.leases.label import as_finishing, write_label
 from celery_dlock.messages.context import ANY_CONTEXT, warn_once
 from celery_dlock.messages.delivery import Delivery
-from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, Snapshot
+from celery_dlock.stores.base import AcquireRequest, Claim, Conditions, Snapshot
 
-# After the body, neither an outage nor a time limit that it uses up may change the outcome.
-_HARMLESS = suppress(StoreUnavailable, SoftTimeLimitExceeded)
-
-current: ContextVar["Attempt | None"] = ContextVar("dlock_attempt", default=None)
+AFTER_THE_BODY = suppress(StoreUnavailable, SoftTimeLimitExceeded)
+"""Once the body has run, neither an outage nor a time limit that it uses up may fail the call."""
 
 
 class Attempt:
-    key = _label = ""
+    """Others read its attributes, and only its own methods change them."""
+
     hold: Hold | None = None
-    error: Exception | None = None
-    """Fails the call in place of its body."""
-    outer: "Attempt | None" = None
-    expects_body = False
-    """Celery is about to call `run`, so that call is no new one that the task makes."""
-    may_have_copies = False
-    """The broker may deliver the message again, so finishing leaves a record."""
-    shows_result = False
-    """Others can see the result while the key is still held."""
+    must_run = False
+    """A feature has objected to skipping the call, so it waits whatever its policy."""
+    _waited = 0.0
     _has_ended = _was_cut_short = False
 
-    def __init__(self, task: Task, delivery: Delivery) -> None:
-        self.task, self.delivery = task, delivery
+    def __init__(
+        self,
+        task: Task,
+        delivery: Delivery,
+        args: Any,
+        kwargs: Any,
+        known_key: str = "",
+        shows_result: bool = False,
+    ) -> None:
+        """This asks no store. With `shows_result`, the result is visible before the release."""
+        self.task, self.delivery, self._shows_result = task, delivery, shows_result
+        header, headers = delivery.header, delivery.custom_headers
+        self.options: Options = task.lock_options
+        self.policy = self.options.policy_for(header.policy, delivery.has_dependents)
+        self.settings, self._leases = runtime_of(task.app)
+        self.store = self._leases.store
+        self.key = known_key or self.options.keys.key(args, kwargs, headers)
+        context = self.options.header_rules.context_of(headers)
+        self.label = write_label(task.name, delivery.id, delivery.identity, header.call, context)
+        # A direct call in a view does not say whose it is, and its caller is told of a skip.
+        self.context = context if delivery.identity or headers else ANY_CONTEXT
+        self._features = [feature for feature in FEATURES if feature.applies_to(self)]
+        self._was_contended = delivery.has_tried
 
-    def prepare(self, args: Any, kwargs: Any, key: str = "") -> None:
-        """What is raised here is the fault of the call, and not of the store."""
-        task, delivery, header = self.task, self.delivery, self.delivery.header
-        self.options: Options = task.lock_options.for_call(header.policy, delivery.has_dependents)
-        self.settings, self.leases = runtime_of(task.app)
-        self._context = context = self.options.header_rules.context_of(delivery.custom_headers)
-        self.key = key or self.options.keys.key(args, kwargs, delivery.custom_headers)
-        self._label = write_label(task.name, delivery.id, delivery.identity, header.call, context)
+    def acquire(
+        self, rank: str = "", waited: float = 0, is_out_of_time: bool = False
+    ) -> Decision | None:
+        """Ask for the key. None if it is granted, or else what becomes of the call."""
+        self._waited = waited
+        decision = self._decide(partial(self._request, rank), bool(rank), is_out_of_time)
+        if decision and decision.action is Action.SKIP and not self._may_give_up(decision):
+            self.must_run = True
+            return self.acquire(rank, waited)
+        return decision and self._confirm(decision)
 
-    def bid(self, rank: str = "", waited: float = 0, *, look_only: bool = False) -> Verdict | None:
-        """Ask for the key. None if it is ours."""
-        options, delivery = self.options, self.delivery
-        verdict = self._bid(options, rank, waited, look_only)
-        gives_up = (Action.WAIT, Action.RETRY) if look_only else (Action.SKIP,)
-        if not (verdict and verdict.action in gives_up and delivery.header.call):
-            return verdict
-        if not queued.withdraw(self.leases.store, delivery.header, label_id(delivery.id)):
-            if look_only:
-                return verdict._replace(action=Action.FOLLOW)
-            options = options.for_call("wait")
-        # Again, for a send that came after the holder's end and was dropped for this call.
-        return self._bid(options, rank, waited, look_only)
+    def check_timeout(self, waited: float) -> Decision:
+        """For a waiter that is out of time, and has no slot in which it could run."""
+        self._waited = waited
+        return self._confirm(self.look(is_out_of_time=True))
 
-    def _bid(self, options: Options, rank: str, waited: float, look_only: bool) -> Verdict | None:
-        delivery = self.delivery
-        # A view's direct call does not say whose it is, and its caller is told of a skip.
-        context = self._context if delivery.identity or delivery.custom_headers else ANY_CONTEXT
-        barriers = policy.barriers(options, delivery, self.task.acks_late)
-        while True:
-            if look_only:
-                answer: Hold | Snapshot = self.leases.store.read(self.key, barriers)
-            else:
-                answer = self._acquire(rank, barriers, waited)
-            if isinstance(answer, Hold):
-                return None
-            if look_only and not answer.claims and len(answer.holders) < options.limit:
-                return Verdict(Action.FOLLOW, self.key)
-            passed = [c.name for c in answer.claims.values() if policy.passes(delivery, context, c)]
-            if not passed:
-                return policy.judge(options, delivery, context, self.key, answer, bool(rank))
-            barriers = [name for name in barriers if name not in passed]
-
-    def _acquire(self, rank: str, barriers: list[str], waited: float) -> Hold | Snapshot:
-        options, owner = self.options, new_id()
-        claims = promised = promises.removals(options, self.delivery)
-        if options.min_hold:
-            closed = Claim(options.closed_claim, signed_by(owner, self._label), options.min_hold)
-            claims = [*promised, closed]
-        conditions = dict.fromkeys(barriers, ABSENT)
-        bid = AcquireRequest(self.key, owner, options.limit, self._label, rank, conditions, claims)
-        answer = self.leases.acquire(bid, self.task.name, self.delivery.id, waited)
-        if isinstance(answer, Hold):
-            self.hold = answer
-            if promised:
-                promises.retire(self.leases.store, self.delivery, self.key)
-            return answer
-        return answer.snapshot
-
-    def block(self) -> None:
-        """Take the key in this thread, or raise why not."""
-        self.hold = self.leases.reenter(self.key)
-        verdict = None if self.hold else self.bid()
-        if not verdict:
-            return
-        options, who = self.options, (self.task.name, self.delivery.id)
-        self.contended(verdict)
-        if verdict.differs_in:
-            warn_once(self.task.name, verdict.differs_in)
-        timeout = None if options.policy == "skip" else options.wait_timeout
-        with Turns(self.leases.wait_queue, self.key, options.limit, timeout, *who) as turns:
-            while verdict:
-                if verdict.action in (Action.SKIP, Action.DROP):
-                    raise self.skipped(verdict)
-                if verdict.closed_for:
-                    turns.step_aside()
-                    sleep(max(min(verdict.closed_for, turns.time_left), 0))
-                if not turns.wait():
-                    raise self.timed_out(verdict, turns.waited)
-                verdict = self.bid(turns.rank, turns.waited)
-
-    def contended(self, verdict: Verdict) -> None:
-        emit("contended", self.key, self.task.name, self.delivery.id, reason=verdict.reason)
-
-    def skipped(self, verdict: Verdict) -> TaskSkipped:
-        emit("skipped", self.key, self.task.name, self.delivery.id, reason=verdict.reason)
-        return TaskSkipped(f"{self.task.name} was skipped: {self.key!r} is {verdict.reason}.")
-
-    def timed_out(self, verdict: Verdict, waited: float) -> LockTimeout:
-        return LockTimeout(
-            f"{self.task.name} gave up on {self.key!r} after {waited:.1f} s: {verdict.reason}."
+    def look(self, is_out_of_time: bool = False) -> Decision:
+        """What would become of the call if it were refused now. This changes nothing."""
+        decision = self._decide(
+            lambda conditions: self.store.read(self.key, list(conditions)), False, is_out_of_time
         )
+        assert decision
+        return decision
 
-    def run(self, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        hold, self.expects_body = self.hold, False
+    def acquire_blocking(self) -> Decision | None:
+        """Wait in this thread. A decision that is returned ends the call."""
+        timeout = self.options.wait_timeout_under(self.policy)
+        self.hold = self._leases.reenter(self.key)
+        if self.hold or not (decision := self.acquire()):
+            return None
+        if decision.differs_in:
+            warn_once(self.task.name, decision.differs_in)
+        limit, who = self.options.lock_limit, (self.task.name, self.delivery.id)
+        with Turns(self._leases.wait_queue, self.key, limit, timeout, *who) as turns:
+            while decision and decision.action not in (Action.SKIP, Action.DROP):
+                if decision.closed_for:
+                    turns.step_aside()
+                    sleep(max(min(decision.closed_for, turns.time_left), 0))
+                if not turns.wait():
+                    self._waited = turns.waited
+                    return decision._replace(action=Action.TIME_OUT)
+                decision = self.acquire(turns.rank, turns.waited)
+        return decision
+
+    def conditions(self) -> dict[str, str]:
+        return {n: v for feature in self._features for n, v in feature.conditions(self).items()}
+
+    def _decide(
+        self, ask: Callable[[Conditions], Snapshot | None], has_queued: bool, is_out_of_time: bool
+    ) -> Decision | None:
+        conditions = self.conditions()
+        while (snapshot := ask(conditions)) is not None:
+            # A condition that names no value tolerates none, not even an empty one.
+            unmet = [c for c in snapshot.claims.values() if c.value != (conditions[c.name] or None)]
+            obstacles = {
+                claim.name: feature_of(claim.name).obstacle(self, claim) for claim in unmet
+            }
+            if passed := [name for name, obstacle in obstacles.items() if not obstacle]:
+                conditions = {n: value for n, value in conditions.items() if n not in passed}
+                continue
+            policy = "wait" if self.must_run else self.policy
+            call = (self.key, self.delivery, self.context, policy, self.options.lock_limit)
+            in_the_way = (snapshot.holders, list(filter(None, obstacles.values())))
+            return decide(Refusal(*call, *in_the_way, has_queued, is_out_of_time))
+        return None
+
+    def _request(self, rank: str, conditions: Conditions) -> Snapshot | None:
+        owner, limit = new_id(), self.options.lock_limit
+        claims = [claim for f in self._features for claim in f.claims_at_grant(self, owner)]
+        request = AcquireRequest(self.key, owner, limit, self.label, rank, conditions, claims)
+        answer = self._leases.acquire(request, self.task.name, self.delivery.id, self._waited)
+        if not isinstance(answer, Hold):
+            return answer.snapshot
+        self.hold = answer
+        for feature in self._features:
+            feature.after_waiting(self)
+        return None
+
+    def _may_give_up(self, decision: Decision) -> bool:
+        return all(feature.may_give_up(self, decision) for feature in self._features)
+
+    def _confirm(self, decision: Decision) -> Decision:
+        """Let the features object to a timeout, and report the decision."""
+        if decision.action is Action.TIME_OUT and not self._may_give_up(decision):
+            decision = decision._replace(action=Action.FOLLOW)
+        who = (self.task.name, self.delivery.id)
+        if decision.action is Action.DROP:
+            logger.info("%s[%s] dropped: %s.", *who, decision.reason)
+        elif not self._was_contended:
+            self._was_contended = True
+            emit("contended", self.key, *who, reason=decision.reason)
+        if decision.action is Action.SKIP:
+            emit("skipped", self.key, *who, reason=decision.reason)
+        return decision
+
+    def error_for(self, decision: Decision) -> LockError:
+        """For a decision that ends the call."""
+        task, key, reason = self.task.name, self.key, decision.reason
+        if decision.action is Action.TIME_OUT:
+            return LockTimeout(f"{task} gave up on {key!r} after {self._waited:.1f} s: {reason}.")
+        return TaskSkipped(f"{task} was skipped: {key!r} is {reason}.")
+
+    def run_body(self, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        hold = self.hold
         assert hold
         try:
-            if self.options.interrupts:
+            if self.options.on_lock_lost == "interrupt":
                 return run_interruptibly(hold, body, args, kwargs)
             return body(*args, **kwargs)
         except LockLost:
             self._was_cut_short = True
             raise
         finally:
-            # Celery shows the result before we release, and who has seen it must not be skipped.
-            if self.shows_result and not hold.lost:
-                with _HARMLESS:
-                    self.leases.store.relabel(self.key, hold.owner, as_finishing(self._label))
+            # The result is stored before the release, and a call sent then must not be skipped.
+            if self._shows_result and not hold.lost:
+                with AFTER_THE_BODY:
+                    self.store.relabel(self.key, hold.owner, as_finishing(self.label))
 
-    def retry_was_sent(self, same_key: bool, lifetime: float) -> None:
-        """Said at once, so that a crash from here on starts no second line of retries."""
-        hold, name, claims = self.hold, self.options.retry_claim, self._record()
-        with _HARMLESS:
-            if hold and name and same_key and not hold.lost:
-                claims.append(Claim(name, signed_by(hold.owner, self._label), lifetime))
-                promises.make(
-                    self.leases.store, self.delivery.id, self.key, claims, [name], lifetime
-                )
-            elif claims:
-                self.leases.store.write(self.key, claims)
+    def claims_at_end(self) -> list[Claim]:
+        return [claim for feature in self._features for claim in feature.claims_at_end(self)]
 
-    def end(self, finished: bool = True) -> None:
-        """Release the key. Unless `finished`, a copy of the message may still run."""
-        if self._has_ended or not self.key:
+    def end(self, is_finished: bool = True) -> None:
+        """Release the key. Unless the call `is_finished`, its message may come again and run."""
+        if self._has_ended:
             return
         self._has_ended = True
-        claims = self._record() if finished and not self._was_cut_short else []
-        with _HARMLESS:
+        claims = self.claims_at_end() if is_finished and not self._was_cut_short else []
+        with AFTER_THE_BODY:
             if self.hold:
-                # A local caller counts on the key being free when its call returns.
-                self.leases.release(self.hold, claims, may_post=bool(self.delivery.identity))
-                return
-            promised = promises.removals(self.options, self.delivery)
-            if claims or promised:
-                self.leases.store.write(self.key, claims + promised)
-            if promised:
-                promises.retire(self.leases.store, self.delivery, self.key)
-
-    def _record(self) -> list[Claim]:
-        if not self.may_have_copies:
-            return []
-        value = "copy" if self.delivery.redelivered else "original"
-        return [Claim(f"{DONE}-{self.delivery.identity}", value, self.settings.record_lifetime)]
-
-
-def under(attempt: Attempt, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function with the attempt as the current one."""
-    attempt.outer = current.get()
-    token = current.set(attempt)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        current.reset(token)
+                # An inline caller counts on the key being free when its call returns.
+                self._leases.release(self.hold, claims, may_post=bool(self.delivery.identity))
+            elif is_finished:
+                if claims:
+                    self.store.write(self.key, claims)
+                for feature in self._features:
+                    feature.after_waiting(self)

@@ -1,16 +1,15 @@
-"""Which claims bar a call, and what becomes of one that does not get its key."""
+"""The one decision of what becomes of a call that the store has refused its key."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from celery_dlock.claims import CLOSED, DONE, RETRY, kind_of, signer_of
-from celery_dlock.config.options import Options
-from celery_dlock.leases.label import Label, read_label
-from celery_dlock.messages.context import CallContext, differences
+from celery_dlock.leases.label import name_of, read_label
+from celery_dlock.messages.context import ANY_CONTEXT, CallContext, differences
 from celery_dlock.messages.delivery import Delivery
-from celery_dlock.obstacles import describe
-from celery_dlock.stores.base import Claim, Snapshot
+from celery_dlock.stores.base import Holder
+
+OTHERS_WAIT = "awaited by others"
 
 
 class Action(Enum):
@@ -18,79 +17,96 @@ class Action(Enum):
     RETRY = auto()
     WAIT = auto()
     FOLLOW = auto()
-    """Wait, whatever the policy and the timeout: a predecessor or an original holds, or nobody."""
+    """Wait, also past `lock_wait_timeout`: its predecessor or original has the key, or nobody."""
+    TIME_OUT = auto()
     DROP = auto()
-    PUT_OFF = auto()
+    """End without storing a state, because the call's result is there already."""
+    DEFER = auto()
+    """Try again when the store is back."""
 
 
-class Verdict(NamedTuple):
-    """Why an attempt did not get its key, and what becomes of it."""
-
+class Decision(NamedTuple):
     action: Action
     key: str
     reason: str = ""
+    """Completes the sentence "The key is ..."."""
     closed_for: float = 0
+    """The seconds for which a claim keeps this call out, so that it need not queue until then."""
     differs_in: Sequence[str] = ()
     """The headers that alone keep the call from being skipped."""
 
 
-def judge(
-    options: Options,
-    delivery: Delivery,
-    context: CallContext,
-    key: str,
-    view: Snapshot,
-    has_waited: bool,
-) -> Verdict:
-    chosen, reason = Action[options.policy.upper()], describe(view)
-    if any(kind_of(name) == DONE for name in view.claims):
-        return Verdict(Action.DROP, key)
-    if view.claims:
-        verdict = Verdict(chosen, key, reason, max(claim.ttl for claim in view.claims.values()))
-        return _spare_other_contexts(
-            verdict, context, [signer_of(c)[1] for c in view.claims.values()]
-        )
-    labels = [(holder.owner, read_label(holder.label)) for holder in view.holders]
-    ahead = [who for owner, who in labels if who.finishing or delivery.succeeds(owner, who.id)]
-    if any(label.task for label in ahead):
-        return Verdict(Action.FOLLOW, key, reason)
-    # Only a run is a reason to skip: those in line may be copies, or dead.
-    must_run = ahead or delivery.retries or len(labels) < options.limit
-    if has_waited or (chosen is Action.SKIP and must_run):
-        return Verdict(Action.WAIT, key, reason)
-    return _spare_other_contexts(Verdict(chosen, key, reason), context, [who for _, who in labels])
+class Obstacle(NamedTuple):
+    """What a feature makes of one of its claims that keeps a call out."""
+
+    reason: str
+    lasts: float = 0
+    context: CallContext = ANY_CONTEXT
+    """That of the run which made the claim. A call with another context is not skipped for it."""
+    action: Action | None = None
+    """Takes the place of the call's policy."""
 
 
-def _spare_other_contexts(verdict: Verdict, context: CallContext, runs: list[Label]) -> Verdict:
-    """Another tenant's run is no reason to skip."""
-    if verdict.action is not Action.SKIP:
-        return verdict
-    names = min((differences(context, run.context) for run in runs), key=len)
-    return verdict._replace(action=Action.WAIT, differs_in=names) if names else verdict
+class Refusal(NamedTuple):
+    """All that the decision depends on."""
+
+    key: str
+    delivery: Delivery
+    context: CallContext
+    policy: str
+    limit: int
+    holders: Sequence[Holder]
+    obstacles: Sequence[Obstacle] = ()
+    has_queued: bool = False
+    is_out_of_time: bool = False
 
 
-def barriers(options: Options, delivery: Delivery, acks_late: bool) -> list[str]:
-    """The names of the claims that may keep this call out."""
-    names = [f"{DONE}-{delivery.identity}"] if delivery.identity else []
-    if not delivery.retries:
-        if options.retry_claim:
-            names.append(options.retry_claim)
-        # A run that crashed must not be skipped. Under the other policies it only waits.
-        may_have_crashed = delivery.redelivered and acks_late
-        if options.min_hold and not (may_have_crashed and options.policy == "skip"):
-            names.append(options.closed_claim)
-    return names
+def decide(refusal: Refusal) -> Decision:
+    decision = _for_claims(refusal) if refusal.obstacles else _for_holders(refusal)
+    if refusal.is_out_of_time and decision.action in (Action.WAIT, Action.RETRY):
+        is_free = not refusal.obstacles and len(refusal.holders) < refusal.limit
+        return decision._replace(action=Action.FOLLOW if is_free else Action.TIME_OUT)
+    return decision
 
 
-def passes(delivery: Delivery, context: CallContext, barrier: Claim) -> bool:
-    kind = kind_of(barrier.name)
-    if kind == DONE:
-        # Without a send id, only the broker's word tells a copy from an id sent again.
-        return not (delivery.header.send or delivery.redelivered or barrier.value == "copy")
-    owner, label = signer_of(barrier)
-    if kind == CLOSED and delivery.is_named(label.id) and owner not in delivery.header.after:
-        # An id that is sent again on purpose is a fresh call.
-        return label.attempt == delivery.identity and (delivery.redelivered or delivery.has_tried)
-    if kind == RETRY and differences(context, label.context):
-        return True
-    return delivery.succeeds(owner, label.id)
+def _for_claims(refusal: Refusal) -> Decision:
+    obstacles = refusal.obstacles
+    for obstacle in obstacles:
+        if obstacle.action:
+            return Decision(obstacle.action, refusal.key, obstacle.reason, obstacle.lasts)
+    decision = _by_policy(refusal, obstacles[0].reason, [o.context for o in obstacles])
+    return decision._replace(closed_for=max(obstacle.lasts for obstacle in obstacles))
+
+
+def _for_holders(refusal: Refusal) -> Decision:
+    delivery, reason = refusal.delivery, describe_holders(refusal.holders)
+    labels = {holder.owner: read_label(holder.label) for holder in refusal.holders}
+    predecessors = [
+        label
+        for owner, label in labels.items()
+        if label.finishing or delivery.is_successor_of(owner, label.id)
+    ]
+    # A `Lock` has no task. It may be held for ever, so the timeout still applies behind one.
+    if any(label.task for label in predecessors):
+        return Decision(Action.FOLLOW, refusal.key, reason)
+    # Waiters are no reason to skip a call, because they may be copies, or dead.
+    must_run = predecessors or delivery.retries or len(labels) < refusal.limit
+    if refusal.has_queued or (refusal.policy == "skip" and must_run):
+        return Decision(Action.WAIT, refusal.key, reason)
+    return _by_policy(refusal, reason, [label.context for label in labels.values()])
+
+
+def _by_policy(refusal: Refusal, reason: str, runs: Sequence[CallContext]) -> Decision:
+    if refusal.policy != "skip":
+        return Decision(Action[refusal.policy.upper()], refusal.key, reason)
+    # Another tenant's run is no reason to skip a call.
+    names = min((differences(refusal.context, context) for context in runs), key=len)
+    return Decision(Action.WAIT if names else Action.SKIP, refusal.key, reason, differs_in=names)
+
+
+def describe_holders(holders: Sequence[Holder]) -> str:
+    if not holders:
+        return OTHERS_WAIT
+    label = read_label(holders[0].label)
+    others = f" and {len(holders) - 1} more" if len(holders) > 1 else ""
+    return f"held by {name_of(label.task, label.id)} on {label.host} (pid {label.pid}){others}"

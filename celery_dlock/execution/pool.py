@@ -1,135 +1,133 @@
-"""In the pool: bid for the key, then let Celery run the call, or tell the main process why not."""
+"""In the pool: ask for the key, then let Celery run the call, or tell the main process why not."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
 from celery import Task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 
-from celery_dlock import internals
-from celery_dlock.errors import StoreUnavailable, TaskSkipped, fit_for_a_log
-from celery_dlock.execution.attempt import Attempt, under
-from celery_dlock.execution.decision import Action, Verdict
+from celery_dlock.compat.tasks import Tracer, untraced
+from celery_dlock.errors import StoreUnavailable, fit_for_a_log
+from celery_dlock.execution.attempt import Attempt
+from celery_dlock.execution.decision import Action, Decision
+from celery_dlock.execution.guards import Scope
 from celery_dlock.execution.skip import store_skip, stores_errors
-from celery_dlock.leases.events import logger
-from celery_dlock.messages.delivery import Delivery
+from celery_dlock.messages.context import DISPATCH_FIELD
+from celery_dlock.messages.delivery import Delivery, has_dependents
 from celery_dlock.prefork.starts import report_start
 
-ORDERS = "dlock_orders"
-_PASSING = (StoreUnavailable, SoftTimeLimitExceeded, OSError, MemoryError)
+_TEMPORARY_ERRORS = (StoreUnavailable, SoftTimeLimitExceeded, OSError, MemoryError)
 
 
-class Orders(NamedTuple):
-    """What the main process knows of a call. It travels to the pool alone in a list."""
+class DispatchContext(NamedTuple):
+    """What the main process knows of a call.
 
-    launch: int = 0
-    """0 if a custom `Strategy` has bypassed the gate, so that the call must wait in its slot."""
+    It travels alone in a list, so that a recall can replace it in a pool of threads or greenlets.
+    """
+
+    number: int = 0
+    """0 if a custom `Strategy` has bypassed admission, so that the call must wait in its slot."""
     pipe: str = ""
+    """On which the start is reported."""
     key: str = ""
     rank: str = ""
+    has_tried: bool = False
     waited: float = 0
-    launched: float = 0
-    is_first_try: bool = True
-    is_out_of_time: bool = False
+    dispatched_at: float = 0
+    times_out_at: float = math.inf
+    has_slot: bool = True
     is_recalled: bool = False
-    """The broker has taken the message back, so a copy will come and nobody would know."""
+    """The connection dropped and the broker will redeliver, so running now would run it twice."""
 
 
-def locked_tracer(task: Task, trace: internals.Tracer) -> internals.Tracer:
+def locked_tracer(task: Task, trace: Tracer) -> Tracer:
+    """Goes round Celery's function that runs a call and all its hooks."""
+
     def locked(task_id: str, args: Any, kwargs: Any, request: dict[str, Any] | None = None) -> Any:
         request = request or {}
-        orders = _take_orders(request)
-        attempt, finished = Attempt(task, Delivery.of_message(task_id, request)), False
+        context = _take_context(request)
+        if context.is_recalled:
+            return untraced(Decision(Action.WAIT, context.key))
+        run = partial(trace, task_id, args, kwargs, request)
+        in_queue = monotonic() - context.dispatched_at if context.number else 0
+        delivery = Delivery.of_message(task_id, request, context.has_tried, in_queue)
         try:
-            if verdict := _take(attempt, orders, args, kwargs, request):
-                finished = verdict.action is Action.SKIP
-                return internals.untraced(verdict)
-            try:
-                report_start(orders.pipe, orders.launch)
-            except StoreUnavailable as error:
-                return internals.untraced(Verdict(Action.PUT_OFF, attempt.key, str(error)))
-            outcome = under(attempt, trace, task_id, args, kwargs, request)
-            finished = not _was_requeued(outcome)
+            attempt = Attempt(
+                task, delivery, args, kwargs, context.key, _shows_result(task, request)
+            )
+        except Exception as error:
+            if context.number and isinstance(error, _TEMPORARY_ERRORS):
+                return _deferred("", error)
+            return _start(Scope(task, None, error), context, run)
+        is_finished = False
+        try:
+            outcome = _run_attempt(attempt, context, request, run)
+            is_finished = _is_finished(outcome)
             return outcome
         finally:
-            if attempt.hold or finished:
-                attempt.end(finished)
+            attempt.end(is_finished)
 
     return locked
 
 
-def _take_orders(request: dict[str, Any]) -> Orders:
-    match request.pop(ORDERS, None):
-        case [Orders() as orders]:
-            return orders
+def _take_context(request: dict[str, Any]) -> DispatchContext:
+    match request.pop(DISPATCH_FIELD, None):
+        case [DispatchContext() as context]:
+            return context
     # Anything else is a message's header of the same name.
-    return Orders()
+    return DispatchContext()
 
 
-def _take(
-    attempt: Attempt, orders: Orders, args: Any, kwargs: Any, request: dict[str, Any]
-) -> Verdict | None:
-    """None if Celery is to go on: to the body, or to `attempt.error`."""
-    if orders.is_recalled:
-        return Verdict(Action.WAIT, orders.key)
+def _shows_result(task: Task, request: dict[str, Any]) -> bool:
+    return bool(has_dependents(request) or request.get("errbacks") or stores_errors(task, request))
+
+
+def _run_attempt(
+    attempt: Attempt, context: DispatchContext, request: dict[str, Any], run: Callable[[], Any]
+) -> Any:
+    task = attempt.task
     try:
-        attempt.prepare(args, kwargs, orders.key)
-        _note_circumstances(attempt, orders, request)
-        if not orders.launch:
-            attempt.block()
-            return None
-        verdict = attempt.bid(orders.rank, orders.waited, look_only=orders.is_out_of_time)
-    except TaskSkipped as skipped:
-        store_skip(attempt.task, attempt.delivery.id, request, skipped)
-        return Verdict(Action.SKIP, attempt.key)
+        if not context.number:
+            decision = attempt.acquire_blocking()
+        elif context.has_slot:
+            is_out_of_time = monotonic() >= context.times_out_at
+            decision = attempt.acquire(context.rank, context.waited, is_out_of_time)
+        else:
+            decision = attempt.check_timeout(context.waited)
     except Exception as error:
-        return _fail_or_put_off(attempt, orders, error)
+        if context.number:
+            return _deferred(attempt.key, error)
+        is_stalled = isinstance(error, SoftTimeLimitExceeded)
+        failure = StoreUnavailable(str(error)) if is_stalled else error
+        return _start(Scope(task, attempt, failure), context, run)
 
-    if verdict is None:
-        return None
-    if verdict.action is Action.DROP:
-        logger.info(
-            "%s[%s] dropped: it is a copy of a finished run.",
-            attempt.task.name,
-            attempt.delivery.id,
-        )
-        return verdict
-    if orders.is_out_of_time and verdict.action is not Action.FOLLOW:
-        attempt.error = attempt.timed_out(verdict, orders.waited)
-        return None
-    if orders.is_first_try:
-        attempt.contended(verdict)
-    if verdict.action is Action.SKIP:
-        store_skip(attempt.task, attempt.delivery.id, request, attempt.skipped(verdict))
-    return verdict
+    if not decision:
+        return _start(Scope(task, attempt), context, run)
+    if decision.action is Action.TIME_OUT:
+        return _start(Scope(task, attempt, attempt.error_for(decision)), context, run)
+    if decision.action is Action.SKIP:
+        store_skip(task, attempt.delivery.id, request, attempt.error_for(decision))
+    return untraced(decision)
 
 
-def _fail_or_put_off(attempt: Attempt, orders: Orders, error: Exception) -> Verdict | None:
-    """Only a call that has no key is at fault itself. All else may work at the next try."""
-    is_callers_fault = not attempt.key and not isinstance(error, _PASSING)
-    if orders.launch and not is_callers_fault:
-        return Verdict(Action.PUT_OFF, attempt.key, fit_for_a_log(error))
-    is_stalled = isinstance(error, SoftTimeLimitExceeded)
-    attempt.error = StoreUnavailable(str(error)) if is_stalled else error
-    return None
+def _start(scope: Scope, context: DispatchContext, run: Callable[[], Any]) -> Any:
+    """Hand the call to Celery, once the main process knows that it may acknowledge the message."""
+    try:
+        report_start(context.pipe, context.number)
+    except StoreUnavailable as error:
+        return _deferred(scope.attempt.key if scope.attempt else "", error)
+    return scope.call(run)
 
 
-def _note_circumstances(attempt: Attempt, orders: Orders, request: dict[str, Any]) -> None:
-    task, delivery, get = attempt.task, attempt.delivery, request.get
-    delivery.has_tried = not orders.is_first_try
-    in_pool_queue = monotonic() - orders.launched if orders.launch else 0
-    attempt.may_have_copies = bool(
-        task.acks_late
-        or task.rate_limit
-        or delivery.redelivered
-        or get("eta")
-        or delivery.has_tried
-        or in_pool_queue > attempt.settings.visibility_timeout / 2
-    )
-    in_canvas = delivery.has_dependents or bool(get("errbacks"))
-    attempt.shows_result = in_canvas or stores_errors(task, request)
+def _deferred(key: str, error: Exception) -> Any:
+    return untraced(Decision(Action.DEFER, key, fit_for_a_log(error)))
 
 
-def _was_requeued(outcome: Any) -> bool:
+def _is_finished(outcome: Any) -> bool:
+    if isinstance(decision := outcome.retstr, Decision):
+        return decision.action is Action.SKIP
     reason = outcome.info and outcome.info.retval
-    return isinstance(reason, Reject) and bool(reason.requeue)
+    return not (isinstance(reason, Reject) and reason.requeue)

@@ -8,19 +8,19 @@ from celery import Task, signals, states
 from celery.app import pop_current_task, push_current_task
 from celery.app.task import Context
 
-from celery_dlock import internals
-from celery_dlock.errors import TaskSkipped
+from celery_dlock.compat.tasks import shares_results, stores_results
+from celery_dlock.errors import LockError
 from celery_dlock.leases.events import logger
 
 
 def stores_errors(task: Task, request: dict[str, Any]) -> bool:
     ignored = request.get("ignore_result")
     wanted = not (task.ignore_result if ignored is None else ignored)
-    return (wanted or task.store_errors_even_if_ignored) and internals.stores_results(task.backend)
+    return (wanted or task.store_errors_even_if_ignored) and stores_results(task.backend)
 
 
-def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskSkipped) -> None:
-    """Celery's own walk down a chain writes over results, and does not go into groups."""
+def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: LockError) -> None:
+    """Celery's `mark_as_failure` would overwrite results down a chain, and would miss groups."""
     backend, own = task.backend, Context(request, id=task_id, called_directly=False)
     try:
         later = [
@@ -29,7 +29,7 @@ def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskS
             for options, is_end in _calls_in(link)
         ]
         stores_own = stores_errors(task, request)
-        # A chord that ends runs or sends its errbacks from here.
+        # If this skip completes a chord, its errbacks are run or sent from here.
         in_chord = own.chord or any(call.chord for call, _ in later)
         needs_set_up = in_chord or ((stores_own or later) and _is_djangos(backend))
         with _between_task_signals(task, own, skipped) if needs_set_up else nullcontext():
@@ -37,7 +37,7 @@ def store_skip(task: Task, task_id: str, request: dict[str, Any], skipped: TaskS
                 _store(backend, own, skipped)
             ends = [own]
             for call, is_end in later:
-                # One that is skipped already has been counted, by another member of its group.
+                # If another member of the group has skipped this call, the chord has counted it.
                 if _store(backend, call, skipped) != states.REVOKED and is_end:
                     ends.append(call)
             # Last, because a chord that is complete reads the results of all its members.
@@ -53,7 +53,7 @@ def _is_djangos(backend: object) -> bool:
 
 
 @contextmanager
-def _between_task_signals(task: Task, request: Context, skipped: TaskSkipped) -> Iterator[None]:
+def _between_task_signals(task: Task, request: Context, skipped: LockError) -> Iterator[None]:
     """Django replaces dead connections, and a tenant's schema is chosen, in these two signals."""
     call = {"task_id": request.id, "task": task, "args": request.args, "kwargs": request.kwargs}
     push_current_task(task)
@@ -67,9 +67,9 @@ def _between_task_signals(task: Task, request: Context, skipped: TaskSkipped) ->
         pop_current_task()
 
 
-def _store(backend: Any, request: Context, skipped: TaskSkipped) -> str:
+def _store(backend: Any, request: Context, skipped: LockError) -> str:
     """Returns the former state. An id may be sent again, and a skip must not replace its result."""
-    is_readable = internals.stores_results(backend) and internals.shares_results(backend)
+    is_readable = stores_results(backend) and shares_results(backend)
     former: str = backend.get_state(request.id) if is_readable else states.PENDING
     if former not in states.READY_STATES:
         backend.store_result(request.id, skipped, states.REVOKED, request=request)

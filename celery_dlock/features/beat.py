@@ -7,21 +7,24 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from celery import states, uuid
+from celery import signals, states, uuid
 from celery.result import EagerResult
 from celery.schedules import crontab
 
-from celery_dlock.claims import TICK
+from celery_dlock.config.options import is_locked
 from celery_dlock.config.runtime import runtime_of
+from celery_dlock.config.settings import read_header_rules
 from celery_dlock.errors import TaskSkipped, fit_for_a_log
+from celery_dlock.execution.feature import Feature
 from celery_dlock.features.unique.equality import ROUTING
 from celery_dlock.keys import Unstable, canonical, checked_key, digest
 from celery_dlock.leases.events import logger
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.label import write_label
-from celery_dlock.messages.context import CallContext, HeaderRules, custom_headers
+from celery_dlock.messages.context import CallContext, custom_headers
 from celery_dlock.stores.base import AcquireRequest, Claim, Granted, Refused, Store
 
+TICK = "tick"
 CLOCK_ALLOWANCE = 600
 LONGEST_SEND = 30
 _CRON_FIELDS = ("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
@@ -29,7 +32,13 @@ _left_to_others: ContextVar[set[str]] = ContextVar("dlock_ticks")
 """While an entry is being applied, the keys on which another beat came first."""
 
 
-def share_ticks(sender: Any, **_: object) -> None:
+class Beat(Feature):
+    claims = {TICK: "a beat has sent this tick"}
+
+
+# At import and not in `install`, because beat may bind no task until its first tick is due.
+@signals.beat_init.connect(weak=False)  # type: ignore[untyped-decorator]
+def _share_ticks(sender: Any, **_: object) -> None:
     scheduler = sender.scheduler
     # Unlike `apply_entry`, this method lets a failed publish show.
     scheduler.apply_async = partial(_send_once, scheduler, scheduler.apply_async, new_id())
@@ -50,21 +59,21 @@ def _apply_whole(apply_entry: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 def _send_once(
     scheduler: Any, send: Callable[..., Any], beat: str, entry: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not hasattr(type(scheduler.app.tasks.get(entry.task)), "lock_options"):
+    if not is_locked(scheduler.app.tasks.get(entry.task)):
         return send(entry, *args, **kwargs)
     started, left_to_others = monotonic(), _left_to_others.get(set())
     try:
         headers = custom_headers(entry.options.get("headers") or {})
-        context = HeaderRules(scheduler.app.conf).context_of(headers)
+        context = read_header_rules(scheduler.app.conf).context_of(headers)
         key = checked_key(f"beat:{entry.task}:{_identity(entry, context)}")
         claim = _claim(entry.schedule, beat)
         # A beat's own claim does not refuse it: its scheduler knows best when the entry is due.
         # The hold keeps other beats out until the claim, which only a publish earns, is written.
-        bid = AcquireRequest(
+        request = AcquireRequest(
             key, new_id(), label=write_label(entry.task), conditions={claim.name: claim.value}
         )
         store = runtime_of(scheduler.app).leases.store
-        is_ours = key not in left_to_others and _take_tick(store, bid, claim)
+        is_ours = key not in left_to_others and _take_tick(store, request, claim)
     except Exception as error:
         logger.warning(
             "Sending %s without knowing whether another beat has. %s",
@@ -87,20 +96,20 @@ def _send_once(
         return result
     finally:
         try:
-            store.release(key, bid.owner, claims)
+            store.release(key, request.owner, claims)
         except Exception as error:
             logger.warning(
                 "Another beat may send this tick of %s too. %s", entry.name, fit_for_a_log(error)
             )
 
 
-def _take_tick(store: Store, bid: AcquireRequest, claim: Claim) -> bool:
-    answer = store.acquire(bid)
+def _take_tick(store: Store, request: AcquireRequest, claim: Claim) -> bool:
+    answer = store.acquire(request)
     for holder in answer.snapshot.holders if isinstance(answer, Refused) else ():
         # A beat that died while it was sending must cost one tick, and not a lease of them.
         if holder.age > min(claim.ttl, LONGEST_SEND):
-            store.release(bid.key, holder.owner)
-            answer = store.acquire(bid)
+            store.release(request.key, holder.owner)
+            answer = store.acquire(request)
     return isinstance(answer, Granted)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from inspect import Parameter
 from typing import Any, get_args, get_type_hints
 
-from celery_dlock import internals
+from celery_dlock.compat.tasks import validates_models
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys.decorators import parameters_for_callers
 
@@ -29,7 +29,7 @@ class Parameters:
         by_kind = {kind: name for name, kind in kinds.items()}
         self.var_positional, self.var_keyword = map(by_kind.get, VARIADIC)
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        self.models = _models(function) if internals.validates_models(function) else {}
+        self.models = _models(function) if validates_models(function) else {}
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         arguments = dict(zip(self.positional, args, strict=False))

@@ -32,8 +32,8 @@ _PRIMITIVES = {"threading", "queue", "concurrent", "multiprocessing", "billiard"
 _OUR_OPENINGS = {
     ("celery_dlock.leases.interrupt", "run_interruptibly"),
     ("celery_dlock.leases.blocking", "wait"),
-    ("celery_dlock.execution.attempt", "run"),
-    ("celery_dlock.execution.attempt", "block"),
+    ("celery_dlock.execution.attempt", "run_body"),
+    ("celery_dlock.execution.attempt", "acquire_blocking"),
 }
 _SETUP_FUNCTIONS = {"__enter__", "__aenter__", "acquire"}
 _CLEANUP_FUNCTIONS = {"__exit__", "__aexit__", "__del__", "release"}

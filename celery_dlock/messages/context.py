@@ -9,7 +9,7 @@ from typing import Any
 from celery import Celery
 from celery.app.task import Context
 
-from celery_dlock.config import values
+from celery_dlock.errors import ConfigurationError
 from celery_dlock.keys import Headers, Unstable, canonical, digest
 from celery_dlock.leases.events import logger
 
@@ -19,12 +19,14 @@ CallContext = Mapping[str, str]
 MAX_NAMED_BYTES = 500
 ALL_HEADERS = "*"
 ANY_CONTEXT = {ALL_HEADERS: "any"}
-"""Differs from none: that of a local call without headers, or of a holder staged by a test."""
+"""Matches every context. It is that of an inline call without headers, and of a test's holder."""
 
+DISPATCH_FIELD = "dlock_orders"
+"""Where a request carries its dispatch context. Format 1 may leave it in a republished message."""
 _CELERYS_OWN = {
     *vars(Context),
     *("task", "meth", "argsrepr", "kwargsrepr", "compression", "redelivered"),
-    *("time_limit", "soft_time_limit", "dlock", "dlock_orders"),
+    *("time_limit", "soft_time_limit", "dlock", DISPATCH_FIELD),
 }
 # Celery's `lang` names the sender's programming language, but an app may put a locale there.
 _SENDERS_LANGUAGES = ("py", "js", "go", "rust", "java", "php", "c")
@@ -51,7 +53,7 @@ _warned: set[str] = set()
 
 def custom_headers(request: Headers) -> Headers:
     """Those of a request, or of a message's headers, that are not Celery's."""
-    # Local calls, message protocol 1 and Sentry keep headers one level down.
+    # Inline calls, message protocol 1 and Sentry keep headers one level down.
     if isinstance(nested := request.get("headers"), dict):
         request = {**nested, **request}
     names = set(request).difference(_CELERYS_OWN)
@@ -70,22 +72,23 @@ def restore_custom_headers(headers: dict[str, Any], original: Headers) -> None:
 
 
 def running_headers(app: Celery) -> Headers:
-    """A local call has no message, and belongs to the task that makes it."""
+    """An inline call has no message, and belongs to the task that makes it."""
     return custom_headers(vars(task.request)) if (task := app.current_worker_task) else {}
 
 
 class HeaderRules:
     """The settings `dlock_key_headers` and `dlock_ignore_headers`."""
 
-    def __init__(self, conf: Mapping[str, Any]) -> None:
-        self.in_key, self._ignored = (
-            frozenset(name.lower() for name in values.names(setting, conf.get(setting) or ()))
-            for setting in ("dlock_key_headers", "dlock_ignore_headers")
-        )
-        if taken := self.in_key & _CELERYS_OWN:
-            raise values.refuse("dlock_key_headers", "free of Celery's own headers", sorted(taken))
-        if both := self.in_key & self._ignored:
-            raise values.refuse("dlock_ignore_headers", "free of dlock_key_headers", sorted(both))
+    def __init__(self, in_key: Iterable[str], ignored: Iterable[str]) -> None:
+        self.in_key, self._ignored = set(map(str.lower, in_key)), set(map(str.lower, ignored))
+        if taken := sorted(self.in_key & _CELERYS_OWN):
+            raise ConfigurationError(
+                f"dlock_key_headers must be free of Celery's own headers, not {taken}."
+            )
+        if both := sorted(self.in_key & self._ignored):
+            raise ConfigurationError(
+                f"dlock_ignore_headers must be free of dlock_key_headers, not {both}."
+            )
 
     def context_of(self, headers: Headers) -> CallContext:
         if not headers:

@@ -1,4 +1,4 @@
-"""The `dlock` header: what a message carries from its sender, and round through the broker."""
+"""The `dlock` header: what a message carries from its sender, and when it is republished."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from celery.signals import before_task_publish
 
-from celery_dlock.config.values import MAX_SECONDS
 from celery_dlock.leases.hold import held_here
 from celery_dlock.leases.ids import new_id
 
@@ -26,6 +25,7 @@ class Header(NamedTuple):
     key: str = ""
     """The key under which the sender of a unique call has made its claims."""
     rank: str = ""
+    """This field and the next four are set when a worker republishes a waiting call."""
     waited: float = 0
     tries: int = 0
     redelivered: bool = False
@@ -55,7 +55,7 @@ _IS_VALID: dict[str, Callable[[Any], bool]] = {
     "call": _is_id,
     "key": lambda key: isinstance(key, str),
     "rank": _is_id,
-    "waited": lambda seconds: isinstance(seconds, int | float) and 0 <= seconds <= MAX_SECONDS,
+    "waited": lambda seconds: isinstance(seconds, int | float) and 0 <= seconds < 2**31,
     "tries": is_count,
     "redelivered": lambda flag: isinstance(flag, bool),
     "rejections": is_count,

@@ -1,4 +1,4 @@
-"""Tells the main process that a launch has its key, so that its message may be acknowledged."""
+"""Tells the main process that a call has its key, so that its message may be acknowledged."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ NOTE_SIZE = 8
 
 
 class Listener(Protocol):
-    def on_start(self, launch: int, /) -> None: ...
+    def on_start(self, number: int, /) -> None: ...
 
 
 listeners: WeakValueDictionary[tuple[int, str], Listener] = WeakValueDictionary()
@@ -20,17 +20,17 @@ writers: dict[str, int] = {}
 """This process's descriptor for each pipe."""
 
 
-def report_start(pipe: str, launch: int) -> None:
-    """Raises StoreUnavailable if the main process cannot be told, so that the call is put off."""
+def report_start(pipe: str, number: int) -> None:
+    """Raises StoreUnavailable if the main process cannot be told, so that the call is deferred."""
     if listener := listeners.get((os.getpid(), pipe)):
-        listener.on_start(launch)
+        listener.on_start(number)
     elif pipe:
         try:
-            os.write(writers.get(pipe, -1), launch.to_bytes(NOTE_SIZE, "big"))
+            os.write(writers.get(pipe, -1), number.to_bytes(NOTE_SIZE, "big"))
         except OSError as error:
             raise StoreUnavailable(f"A child cannot report a start: {error}.") from error
 
 
-def launches_in(notes: bytes) -> Iterator[int]:
+def numbers_in(notes: bytes) -> Iterator[int]:
     for offset in range(0, len(notes), NOTE_SIZE):
         yield int.from_bytes(notes[offset : offset + NOTE_SIZE], "big")

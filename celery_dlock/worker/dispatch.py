@@ -1,7 +1,7 @@
 """One trip of a message to the pool.
 
 Celery acknowledges a message, and calls it started, when the pool accepts it. A locked task
-may come back without its key, so that news is held up until the pool reports a start.
+may come back without its key, so we hold that callback back until the pool reports a start.
 """
 
 from collections.abc import Callable
@@ -9,39 +9,52 @@ from typing import Any
 
 from celery.exceptions import TimeLimitExceeded
 
-from celery_dlock import internals
-from celery_dlock.execution.decision import Action, Verdict
+from celery_dlock.compat.worker import REQUEST_CALLBACKS
+from celery_dlock.execution.decision import Action, Decision
+from celery_dlock.execution.pool import DispatchContext
+from celery_dlock.messages.context import DISPATCH_FIELD
 from celery_dlock.worker.loop import Loop
 
 
-class Launch:
-    def __init__(self, request: Any, loop: Loop, on_end: Callable[[Verdict | None], None]) -> None:
-        """`on_end` gets the verdict, or None when the call has started."""
+class Dispatch:
+    def __init__(
+        self,
+        request: Any,
+        context: DispatchContext,
+        loop: Loop,
+        on_end: Callable[[Decision | None], None],
+    ) -> None:
+        """`on_end` gets the decision, or None when the call has started."""
         self._request = request
+        self._context = request.request_dict[DISPATCH_FIELD] = [context]
         self._loop = loop
         self._on_end = on_end
         self._acceptance: tuple[int, float] | None = None
         self._has_started = self._came_back = False
-        for name in internals.REQUEST_CALLBACKS:
+        for name in REQUEST_CALLBACKS:
             setattr(request, name, getattr(self, name))
+
+    def recall(self) -> None:
+        """Stops a request that is queued for a thread or greenlet. Prefork empties its queue."""
+        self._context[0] = self._context[0]._replace(is_recalled=True)
 
     def start(self) -> None:
         if self._end():
             self._has_started = True
-            # The two reports travel apart, so either can be the first.
+            # The start and the pool's acceptance come by different ways, in either order.
             if self._acceptance:
                 self._request.on_accepted(*self._acceptance)
             self._on_end(None)
 
-    def _come_back(self, verdict: Verdict) -> None:
+    def _come_back(self, decision: Decision) -> None:
         if self._end():
             self._came_back = True
-            self._on_end(verdict)
+            self._on_end(decision)
 
     def _end(self) -> bool:
         if self._has_started or self._came_back:
             return False
-        for name in internals.REQUEST_CALLBACKS:
+        for name in REQUEST_CALLBACKS:
             delattr(self._request, name)
         return True
 
@@ -53,7 +66,7 @@ class Launch:
 
     def on_success(self, outcome: tuple[Any, Any, Any], **kwargs: Any) -> None:
         with self._loop.lock:
-            if isinstance(outcome[1], Verdict):
+            if isinstance(outcome[1], Decision):
                 self._come_back(outcome[1])
             self.start()
         if self._has_started:
@@ -62,19 +75,19 @@ class Launch:
     def on_failure(self, failure: Any, **kwargs: Any) -> None:
         with self._loop.lock:
             if issubclass(failure.type, TimeLimitExceeded):
-                self._spare_if_still_bidding()
+                self._defer_unless_started()
             self.start()
         if self._has_started:
             self._request.on_failure(failure, **kwargs)
 
     def on_timeout(self, soft: bool, timeout: float) -> None:
         if not soft:
-            self._spare_if_still_bidding()
+            self._defer_unless_started()
         if self._has_started:
             self._request.on_timeout(soft, timeout)
 
-    def _spare_if_still_bidding(self) -> None:
-        """A time limit that the store used up is no failure of the call."""
+    def _defer_unless_started(self) -> None:
+        """If a slow store has used up the time limit, the call itself has not failed."""
         with self._loop.lock:
             self._loop.read_starts()
-            self._come_back(Verdict(Action.PUT_OFF, "", "It outlasted a task's time limit."))
+            self._come_back(Decision(Action.DEFER, "", "It outlasted a task's time limit."))

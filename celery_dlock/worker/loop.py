@@ -1,7 +1,7 @@
-"""Gets work and news from other threads and processes to the consumer.
+"""Runs on the consumer's thread what other threads and the pool's processes report.
 
 With an event loop, the consumer's connection may be used from that loop only, and a pipe wakes
-it. Without one, a lock takes the loop's place.
+it. Without one, the work runs in the reporting thread, under a lock.
 """
 
 import os
@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 from weakref import finalize
 
-from celery_dlock import internals
+from celery_dlock.compat.worker import forks, is_solo, wake_often
 from celery_dlock.leases.events import logger
 from celery_dlock.leases.ids import new_id
 from celery_dlock.prefork import starts
@@ -29,40 +29,40 @@ class Loop:
         self.pipe = new_id()
         self._consumer = consumer
         self._jobs: deque[Callable[[], object]] = deque()
-        self._is_turning = self._is_awake = self._is_closed = False
-        self._launcher = ThreadPoolExecutor(1, "dlock-launcher")
+        self._has_event_loop = self._is_awake = self._is_closed = False
+        self._dispatcher = ThreadPoolExecutor(1, "dlock-dispatcher")
         self._descriptor, starts.writers[self.pipe] = ends = os.pipe()
         for end in ends:
             os.set_blocking(end, False)
         finalize(self, _close_pipe, self.pipe, self._descriptor).atexit = False
         starts.listeners[os.getpid(), self.pipe] = self
-        if not consumer.hub and internals.forks(consumer.pool):
+        if not consumer.hub and forks(consumer.pool):
             threading.Thread(target=self._read_forever, name="dlock-starts", daemon=True).start()
 
     def attach(self, is_busy: Callable[[], bool]) -> None:
         """After each connect, because a lost connection resets the event loop."""
         if hub := self._consumer.hub:
             hub.add_reader(self._descriptor, self._run_jobs)
-            self._is_turning = True
+            self._has_event_loop = True
         else:
-            internals.wake_often(self._consumer.connection, is_busy)
+            wake_often(self._consumer.connection, is_busy)
 
     def detach(self) -> None:
         """The event loop has stopped, perhaps for good, so nothing may wait for it."""
         with self.lock:
-            self._is_turning = False
+            self._has_event_loop = False
             self.read_starts()
             while self._jobs:
                 self._run(self._jobs.popleft())
 
     def close(self) -> None:
         self._is_closed = True
-        self._launcher.shutdown(wait=False, cancel_futures=True)
+        self._dispatcher.shutdown(wait=False, cancel_futures=True)
         self._wake()
 
     def run_soon(self, function: Callable[..., object], *args: object) -> None:
         """From any thread."""
-        if self._is_turning:
+        if self._has_event_loop:
             self._jobs.append(partial(function, *args))
             if not self._is_awake:
                 self._wake()
@@ -70,26 +70,26 @@ class Loop:
             with self.lock:
                 self._run(partial(function, *args))
 
-    def launch(self, start: Callable[[], object]) -> None:
-        """From within `run_soon`: hand a request to the pool, which without a loop can block."""
+    def hand_over(self, start: Callable[[], object]) -> None:
+        """From within `run_soon`: give the pool a request. Without an event loop, that blocks."""
         consumer = self._consumer
         if consumer.hub:
             start()
-        elif internals.is_solo(type(consumer.pool)):
+        elif is_solo(type(consumer.pool)):
             consumer.call_soon(start)
         else:
-            self._launcher.submit(self._run, start)
+            self._dispatcher.submit(self._run, start)
 
-    def on_start(self, launch: int) -> None:
+    def on_start(self, number: int) -> None:
         with self.lock:
-            self._on_start(launch)
+            self._on_start(number)
 
     def read_starts(self) -> None:
         with self.lock, suppress(BlockingIOError):
             notes = os.read(self._descriptor, NOTE_SIZE * 8192)
-            for launch in filter(None, starts.launches_in(notes)):
-                self._on_start(launch)
-        # One of those notes may have been the call to wake up.
+            for number in filter(None, starts.numbers_in(notes)):
+                self._on_start(number)
+        # That read may have swallowed the note that was to wake the event loop.
         if self._jobs and not self._is_awake:
             self._wake()
 
@@ -101,7 +101,7 @@ class Loop:
         self._is_awake = True
         try:
             self.read_starts()
-            # Only those here now: the solo pool runs whole tasks in them.
+            # Jobs that are added meanwhile must wait, because on solo a job runs a whole task.
             for _ in range(len(self._jobs)):
                 with self.lock:
                     self._run(self._jobs.popleft())
@@ -114,7 +114,7 @@ class Loop:
         try:
             job()
         except Exception as error:
-            if self._is_turning and isinstance(error, self._consumer.connection_errors):
+            if self._has_event_loop and isinstance(error, self._consumer.connection_errors):
                 raise
             logger.exception("Admitting a locked task failed.")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from celery_dlock import internals
+from celery_dlock.compat import brokers
 from celery_dlock.worker.call import Call
 
 QUIET_AFTER = 0.2
@@ -16,19 +16,22 @@ class Prefetch:
     def __init__(self, consumer: Any, most: int) -> None:
         self._consumer = consumer
         self._most = most
-        self._widen = internals.prefetch_widener(consumer.qos) if most else None
+        self._waiting: set[Call] = set()
+        self._widen = brokers.prefetch_widener(consumer.qos) if most else None
 
-    def add(self, call: Call, waiting: int) -> None:
-        self._fit(waiting)
+    def add(self, call: Call) -> None:
+        self._waiting.add(call)
+        self._fit()
 
-    def discard(self, call: Call, waiting: int) -> None:
-        self._fit(waiting)
+    def discard(self, call: Call) -> None:
+        self._waiting.discard(call)
+        self._fit()
 
-    def _fit(self, waiting: int) -> None:
+    def _fit(self) -> None:
         if self._widen:
-            self._widen(min(waiting, self._most))
+            self._widen(min(len(self._waiting), self._most))
 
-    def reopen(self, waiting: int) -> None:
+    def reopen(self) -> None:
         """Only a static window needs this."""
 
 
@@ -41,18 +44,20 @@ class StaticPrefetch(Prefetch):
         self._in_window: set[Call] = set()
         self._opened_at = self._last_arrival = 0.0
 
-    def add(self, call: Call, waiting: int) -> None:
-        if call.arrived > self._opened_at:
+    def add(self, call: Call) -> None:
+        self._waiting.add(call)
+        if call.arrived_at > self._opened_at:
             self._in_window.add(call)
-            self._last_arrival = call.arrived
+            self._last_arrival = call.arrived_at
             self._reopen_soon()
 
-    def discard(self, call: Call, waiting: int) -> None:
+    def discard(self, call: Call) -> None:
+        self._waiting.discard(call)
         self._in_window.discard(call)
 
-    def reopen(self, waiting: int) -> None:
+    def reopen(self) -> None:
         consumer, taken = self._consumer, len(self._in_window)
-        if not taken or not (size := consumer.qos.value) or waiting > self._most:
+        if not taken or not (size := consumer.qos.value) or len(self._waiting) > self._most:
             return
         # A message that is on its way to a cancelled consumer is requeued out of order.
         is_quiet = taken >= size or monotonic() - self._last_arrival > QUIET_AFTER
@@ -64,6 +69,6 @@ class StaticPrefetch(Prefetch):
 
 
 def prefetch_of(consumer: Any, most: int, reopen_soon: Callable[[], None]) -> Prefetch:
-    if internals.has_static_prefetch(consumer):
+    if brokers.has_static_prefetch(consumer):
         return StaticPrefetch(consumer, most, reopen_soon)
     return Prefetch(consumer, most)

@@ -1,3 +1,5 @@
+"""The shape of the package: which way imports point, where private names are, and its words."""
+
 import ast
 from pathlib import Path
 
@@ -6,32 +8,45 @@ import pytest
 import celery_dlock
 
 ROOT = Path(celery_dlock.__file__).parent
-BOTTOM = ("celery_dlock.errors", "celery_dlock.compat.threads", "celery_dlock.stores")
+LAYERS = ["features", "worker", "execution", "prefork", "config", "messages", "keys"]
+LAYERS += ["leases", "stores", "compat"]
+OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_field_defaults"}
+OF_PYTHON = {"_getframe", "_current_frames"}
+
+
+def nodes(pattern):
+    found = [(p, node) for p in ROOT.glob(pattern) for node in ast.walk(ast.parse(p.read_text()))]
+    assert found
+    return found
 
 
 def imports(pattern):
-    for path in ROOT.glob(pattern):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from (package + alias.name for alias in node.names)
+    for _, node in nodes(pattern):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (package + alias.name for alias in node.names)
+
+
+def test_every_folder_is_a_layer():
+    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(LAYERS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    ours = {n.split(".")[1] for n in imports(f"{layer}/**/*.py") if n.startswith("celery_dlock.")}
+    assert ours - {"errors", *LAYERS[LAYERS.index(layer) :]} == set()
 
 
 @pytest.mark.parametrize(
-    ("files", "allowed"),
-    [
-        ("stores/**/*.py", BOTTOM),
-        ("leases/*.py", (*BOTTOM, "celery_dlock.leases", "celery.utils.dispatch")),
-    ],
+    ("layer", "allowed"), [("stores", ()), ("leases", ("celery.utils.dispatch",))]
 )
-def test_imports_point_down(files, allowed):
-    ours = {name for name in imports(files) if name.startswith(("celery", "kombu"))}
-    assert ours
-    assert {name for name in ours if not name.startswith(allowed)} == set()
+def test_leases_and_stores_know_nothing_of_celery(layer, allowed):
+    celerys = {
+        name for name in imports(f"{layer}/**/*.py") if name.startswith(("celery.", "kombu"))
+    }
+    assert {name for name in celerys if not name.startswith(allowed)} == set()
 
 
-@pytest.mark.parametrize("files", ["*.py", "keys/*.py", "execution/*.py"])
-def test_only_the_main_process_imports_the_worker(files):
-    ours = {name for name in imports(files) if name.startswith("celery_dlock")}
-    assert ours
-    assert {name for name in ours if name.startswith("celery_dlock.worker")} == set()
+def test_the_state_machine_can_reach_no_clock_and_no_io():
+    modules = {name.partition(".")[0] for name in imports("worker/states.py")}
+    assert modules <= {"collections", "enum", "functools", "typing"}

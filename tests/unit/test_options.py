@@ -39,8 +39,12 @@ def test_untidy_options_work_like_clean_ones():
         unique_for=timedelta(minutes=1),
         on_lock_lost="Continue",
     ).lock_options
-    assert (options.policy, options.wait_timeout, options.limit) == ("wait", 2.5, 3)
-    assert (options.unique, options.unique_for, options.interrupts) == (False, 60, False)
+    assert (options.on_contention, options.lock_wait_timeout, options.lock_limit) == (
+        "wait",
+        2.5,
+        3,
+    )
+    assert (options.unique, options.unique_for, options.on_lock_lost) == (False, 60, "continue")
     assert options.keys.key([1, 2], {}) == options.keys.key([1, 3], {})
 
 

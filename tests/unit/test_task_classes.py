@@ -7,8 +7,8 @@ from celery import Celery, Task
 from terminal import Terminal
 
 from celery_dlock import ConfigurationError, LockedTask, TaskSkipped
-from celery_dlock.execution import inline as local
-from celery_dlock.execution import sending
+from celery_dlock.execution import guards
+from celery_dlock.features.unique import Unique
 
 
 class AppTask(Task, ABC):
@@ -83,7 +83,7 @@ def class_based(app):
 
 def with_a_subclass(app):
     task = decorated(app, Limited)
-    assert task.lock_options.limit == 2
+    assert task.lock_options.lock_limit == 2
     return task
 
 
@@ -106,8 +106,9 @@ def test_both_classes_apply(task, dlock):
 
 
 def test_the_lock_sees_what_the_apps_class_adds_to_a_call(task, monkeypatch):
-    for module, name in (sending, "send"), (local, "apply"):
-        monkeypatch.setattr(module, name, lambda *arguments: arguments[-1].get("headers"))
+    monkeypatch.setattr(guards, "guard_apply", lambda *arguments: arguments[-1].get("headers"))
+    monkeypatch.setattr(Unique, "handles_send", lambda *_: True)
+    monkeypatch.setattr(Unique, "send", lambda *_, **options: options.get("headers"))
     assert task.delay(1) == {"org": "sent"}
     assert task.apply([1]) == {"org": "applied"}
 
@@ -124,7 +125,7 @@ def test_a_base_that_combines_the_two_by_hand_still_works(dlock, bases):
 
 
 def test_lock_options_of_the_apps_class_apply():
-    assert decorated(new_app(task_cls=Limited)).lock_options.limit == 2
+    assert decorated(new_app(task_cls=Limited)).lock_options.lock_limit == 2
 
 
 def test_a_plain_base_and_celerys_own_tasks_stay_unlocked(app):

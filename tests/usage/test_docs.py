@@ -74,8 +74,8 @@ def test_the_readmes_task_runs_on_a_worker(folder, redis_server):
 
 
 def test_the_reference_has_every_public_name():
-    names = [*celery_dlock.__all__, *signals.__all__, *options.NAMES, *dlock.commands]
-    names += settings.NAMES
+    names = [*celery_dlock.__all__, *signals.__all__, *options.CHECKS, *dlock.commands]
+    names += [f"dlock_{name}" for name in settings.CHECKS]
     reference = (DOCS / "reference.md").read_text()
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
 

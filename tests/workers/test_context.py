@@ -7,7 +7,8 @@ import pytest
 from celery import Celery, chain, chord
 
 from celery_dlock import ConfigurationError, LockedTask, TaskSkipped, key_status
-from celery_dlock.messages.context import HeaderRules, custom_headers
+from celery_dlock.config.settings import read_header_rules
+from celery_dlock.messages.context import custom_headers
 from harness.marks import on_both_brokers, on_both_stores
 from harness.processes import until
 
@@ -80,11 +81,11 @@ def test_tracing_times_and_ignored_headers_keep_no_call_from_being_skipped(site)
     ],
 )
 def test_which_headers_count(name, value, counts):
-    assert bool(HeaderRules({}).context_of(custom_headers({name: value}))) == counts
+    assert bool(read_header_rules({}).context_of(custom_headers({name: value}))) == counts
 
 
 def test_any_number_of_headers_makes_a_small_context():
-    rules, headers = HeaderRules({}), {f"header{number}": 1 for number in range(10_000)}
+    rules, headers = read_header_rules({}), {f"header{number}": 1 for number in range(10_000)}
     assert len(str(rules.context_of(headers))) < 100
     assert rules.context_of(headers) != rules.context_of(headers | {"header7": 2})
 
@@ -157,7 +158,7 @@ def test_what_a_lock_key_gets_as_headers(dlock):
 @pytest.mark.parametrize("value", [7, ["org", 7], {"org": 1}, "origin"])
 def test_a_wrong_list_of_headers_is_refused(value):
     with pytest.raises(ConfigurationError, match="dlock_key_headers must be"):
-        HeaderRules({"dlock_key_headers": value})
+        read_header_rules({"dlock_key_headers": value})
 
 
 def test_a_call_that_goes_round_through_the_broker_keeps_its_tenant(site):

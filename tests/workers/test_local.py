@@ -19,8 +19,8 @@ from celery_dlock import (
     LockTimeout,
     StoreUnavailable,
     TaskSkipped,
-    runtime,
 )
+from celery_dlock.config import runtime
 from celery_dlock.leases.wait_queue import Waiter
 from harness.app import create_app
 from harness.marks import on_both_stores

@@ -7,8 +7,8 @@ from celery import uuid
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from celery_dlock.config.settings import read_header_rules
 from celery_dlock.leases.label import read_label, write_label
-from celery_dlock.messages.context import HeaderRules
 from celery_dlock.messages.delivery import Delivery
 from celery_dlock.messages.header import Header, fields_of, read_header
 from harness.marks import on_both_stores, on_pools
@@ -51,10 +51,10 @@ headers = some_of(
 @example({"headers": "text"})
 def test_any_headers_are_read_and_can_be_written_again(given):
     delivery = Delivery.of_message("id", given)
-    context = HeaderRules({}).context_of(delivery.custom_headers)
+    context = read_header_rules({}).context_of(delivery.custom_headers)
     label = write_label("task", "id", delivery.identity, delivery.header.call, context)
     assert read_label(label.encode().decode()).context == context
-    assert not delivery.succeeds("an owner", "another id")
+    assert not delivery.is_successor_of("an owner", "another id")
     written = json.loads(json.dumps({"dlock": fields_of(delivery.header)}, allow_nan=False))
     assert fields_of(read_header(written)) == fields_of(delivery.header)
 

@@ -16,9 +16,10 @@ from celery.signals import after_task_publish
 from kombu import Producer
 from kombu.exceptions import OperationalError
 
-from celery_dlock import LockedTask, revokes
+from celery_dlock import LockedTask
 from celery_dlock.execution import attempt as attempts
-from celery_dlock.features import revocation as promises
+from celery_dlock.features import revocation
+from celery_dlock.features.unique import queued as queued_calls
 from celery_dlock.features.unique import send as unique
 from celery_dlock.messages import context
 from celery_dlock.messages.delivery import Delivery
@@ -110,7 +111,7 @@ def test_redlock_servers_that_disagree_on_a_claim_hold_up_nobody(site, folder, m
         odd.client.set(*odd.client.keys("*terms-*"), f'{{"must_run": true}} {first.id}')
         down.kill()
         header = read_header(json.loads(message)["headers"])
-        assert not attempts.queued.withdraw(site.store, header, first.id)
+        assert not queued_calls.withdraw(site.store, header, first.id)
         assert site.work.apply_async(["k"], countdown=1).id != first.id
 
 
@@ -263,17 +264,16 @@ def test_a_call_is_not_skipped_if_a_send_was_dropped_for_it_after_the_holders_en
     original, (owner, _) = site.send(), take(site.store)
     with site.app.connection_for_read() as connection:
         headers = connection.default_channel.basic_get(site.conf["task_default_queue"]).headers
-    withdraw = attempts.queued.withdraw
+    withdraw = queued_calls.withdraw
 
     def withdraw_late(*args):
         site.store.release("k", owner)
         assert site.send().id == original.id
         return withdraw(*args)
 
-    monkeypatch.setattr(attempts.queued, "withdraw", withdraw_late)
-    attempt = attempts.Attempt(site.work, Delivery.of_message(original.id, headers))
-    attempt.prepare(["k"], {})
-    assert attempt.bid() is None
+    monkeypatch.setattr(queued_calls, "withdraw", withdraw_late)
+    attempt = attempts.Attempt(site.work, Delivery.of_message(original.id, headers), ["k"], {})
+    assert attempt.acquire() is None
     attempt.end()
 
 
@@ -444,7 +444,7 @@ def test_a_send_right_after_a_terminate_runs(site):
     running = site.send(**script)
     site.wait_for("deaf")
     running.revoke(terminate=True)
-    until(lambda: not revokes.is_pending(running.id))
+    until(lambda: not revocation.is_pending(running.id))
     again = site.send(**script)
     site.wait_for_line(1)
     site.open("go")
@@ -472,7 +472,7 @@ def test_a_call_that_a_worker_does_not_know_stands_for_no_other(site):
 
 def test_a_revoked_call_stands_for_no_other_while_its_claim_is_being_freed(site, monkeypatch):
     may_free = threading.Event()
-    monkeypatch.setattr(promises, "revoke", lambda *_: may_free.wait(30))
+    monkeypatch.setattr(revocation, "mark_revoked", lambda *_: may_free.wait(30))
     revoked = site.send()
     revoked.revoke()
     assert site.send().id != revoked.id

@@ -1,1 +1,79 @@
-"""Unique sends."""
+"""`unique`: a send is dropped if an equal call, its original, will serve it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from celery import Celery, Task
+
+from celery_dlock.compat import control
+from celery_dlock.compat.tasks import publishes_as_given, shares_results
+from celery_dlock.execution.attempt import Attempt
+from celery_dlock.execution.decision import Action, Decision
+from celery_dlock.execution.feature import Feature, Publish, kind_of
+from celery_dlock.features import revocation
+from celery_dlock.features.unique import queued
+from celery_dlock.features.unique.equality import fixed_route
+from celery_dlock.features.unique.intercept import decide_at_once, decide_at_publish
+from celery_dlock.leases.label import label_id
+from celery_dlock.stores.base import Claim
+
+_CANVAS_OPTIONS = ("task_id", "link", "link_error", "chord", "chain", "group_id")
+
+
+class Unique(Feature):
+    claims = {
+        queued.SENDING: "a unique call is being published",
+        queued.QUEUED: "{id} is queued, and stands for equal sends for up to {time}",
+        queued.TERMS: "",
+        queued.ALIVE: "",
+    }
+
+    def install(self, app: Celery) -> None:
+        app.steps["consumer"].add(f"{__name__}.receipts:UniqueReceipts")
+        _observe_purges()
+
+    def call_behind(self, claim: Claim) -> tuple[None, str | None]:
+        return None, queued.read(claim)[1] if kind_of(claim.name) == queued.QUEUED else None
+
+    def handles_send(self, task: Task, options: Mapping[str, Any]) -> bool:
+        # The attribute first, so that a task with a wrong option can still be sent.
+        is_unique = task.unique and task.lock_options.unique
+        return bool(is_unique) and not any(map(options.get, _CANVAS_OPTIONS))
+
+    def send(self, task: Task, publish: Publish, args: Any, kwargs: Any, /, **options: Any) -> Any:
+        ignored = bool(options.get("ignore_result", task.ignore_result))
+        if task.app.conf.task_always_eager or not (ignored or shares_results(task.backend)):
+            return publish(args, kwargs, **options)
+        is_final = fixed_route(task) and publishes_as_given(task.app, publish)
+        decide = decide_at_once if is_final else decide_at_publish
+        original, result = decide(task, publish, args or (), kwargs or {}, options)
+        if original:
+            result = task.AsyncResult(original)
+            result.ignored = ignored
+        return result
+
+    def applies_to(self, attempt: Attempt) -> bool:
+        return bool(attempt.delivery.header.call)
+
+    def may_give_up(self, attempt: Attempt, decision: Decision) -> bool:
+        if not queued.withdraw(
+            attempt.store, attempt.delivery.header, label_id(attempt.delivery.id)
+        ):
+            return False
+        # The holder may have ended since the refusal, and a send been dropped for this call then.
+        return attempt.look(decision.action is Action.TIME_OUT).action is decision.action
+
+    def claims_at_grant(self, attempt: Attempt, owner: str) -> Sequence[Claim]:
+        return queued.removals(attempt.delivery.header, label_id(attempt.delivery.id))
+
+    def claims_at_end(self, attempt: Attempt) -> Sequence[Claim]:
+        return () if attempt.hold else self.claims_at_grant(attempt, "")
+
+    def after_waiting(self, attempt: Attempt) -> None:
+        revocation.remove_pointer(attempt)
+
+
+@cache
+def _observe_purges() -> None:
+    control.after_purge(queued.remove_all)

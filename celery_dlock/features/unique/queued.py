@@ -5,15 +5,23 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from celery_dlock.claims import ALIVE, QUEUED, SENDING, TERMS, read_queued
+from celery import Celery
+
+from celery_dlock.config.options import is_locked
+from celery_dlock.config.runtime import runtime_of
+from celery_dlock.errors import LockError
+from celery_dlock.execution.feature import kind_of
 from celery_dlock.keys import checked_key
+from celery_dlock.leases.events import logger
 from celery_dlock.messages.header import Header
 from celery_dlock.stores.base import ABSENT, Claim, Removal, Store
 
+SENDING, QUEUED, TERMS, ALIVE = "sending", "queued", "terms", "alive"
 # Without its terms, a queued call would pass for one that never expires.
 TERMS_OUTLIVE_BY = 1
 # While Redlock's servers disagree and one is down, a conditional write can fail for ever.
 MAX_CONFLICTS = 10
+PURGE_BATCH = 500
 
 
 class Terms(NamedTuple):
@@ -25,9 +33,9 @@ class Terms(NamedTuple):
     epoch: str | None = None
     """That of the store at the send. A failover can bring back a claim that was removed."""
     worker: str = ""
-    """Has the message, which is out of sight for a long time if that worker dies."""
+    """The worker that has the message. If it dies, the broker may hide the message for an hour."""
     must_run: bool = False
-    """It stands for a send that could not have been skipped, nor have timed out."""
+    """A send that had to run was dropped for this call, so this one may not give up."""
 
 
 def terms_claim(call: str, task_id: str, terms: Terms, lifetime: float) -> Claim:
@@ -39,6 +47,12 @@ def terms_claim(call: str, task_id: str, terms: Terms, lifetime: float) -> Claim
 def _read_terms(text: str) -> Terms:
     fields = json.loads(text)
     return Terms(**{name: fields[name] for name in Terms._fields if name in fields})
+
+
+def read(claim: Claim) -> tuple[float, str]:
+    """The due time and the task id in a `queued` claim."""
+    due, _, task_id = claim.value.partition(" ")
+    return float(due), task_id
 
 
 def names_of(call: str) -> list[str]:
@@ -67,7 +81,7 @@ class Queued:
         self.key, self.call, self._claims = key, call, claims
         queued, terms = map(claims.get, names_of(call))
         if queued:
-            self.due, self.id = read_queued(queued)
+            self.due, self.id = read(queued)
             self._lifetime = queued.ttl
         if terms:
             text, _, task_id = terms.value.rpartition(" ")
@@ -76,7 +90,7 @@ class Queued:
                 self.id, self.terms = task_id, _read_terms(text)
 
     @classmethod
-    def read(cls, store: Store, header: Header) -> "Queued":
+    def of(cls, store: Store, header: Header) -> "Queued":
         key = checked_key(header.key)
         return cls(key, header.call, store.read(key, names_of(header.call)).claims)
 
@@ -98,7 +112,7 @@ class Queued:
             return False
         if not terms.worker:
             return True
-        # The first tells of a killed process at once, and the second of a dead machine.
+        # A closed connection shows a killed process at once, and a lapsed claim a dead machine.
         key = worker_key(terms.worker)
         return store.is_present(key) and ALIVE in store.read(key, [ALIVE]).claims
 
@@ -109,12 +123,28 @@ def worker_key(worker: str) -> str:
 
 def withdraw(store: Store, header: Header, task_id: str) -> bool:
     """Let no more sends be dropped for a call that is about to give up. False if it must run."""
-    # First, so that a sender who is still publishing makes no claim afterwards.
+    # `sending` goes first, so that a sender who is still publishing makes no claim afterwards.
     store.write(checked_key(header.key), removals(header, task_id)[:1])
     for _ in range(MAX_CONFLICTS):
-        queued = Queued.read(store, header)
+        queued = Queued.of(store, header)
         if queued.id == task_id and queued.terms.must_run:
             break
         if queued.id != task_id or queued.replace(store, removals(header, task_id)):
             return True
     return False
+
+
+def remove_all(app: Celery) -> None:
+    """After a purge. A claim does not say in which queue its message is, so all of them go."""
+    if not any(is_locked(task) and task.unique for task in list(app.tasks.values())):
+        return
+    try:
+        store = runtime_of(app).leases.store
+        for key, snapshot in list(store.scan()):
+            names = [name for name in snapshot.claims if kind_of(name) in (SENDING, QUEUED, TERMS)]
+            # A sender that was publishing during the scan may have written `queued` since.
+            names += [n.replace(TERMS, QUEUED, 1) for n in names if kind_of(n) == TERMS]
+            for start in range(0, len(names), PURGE_BATCH):
+                store.write(key, [Removal(name) for name in names[start : start + PURGE_BATCH]])
+    except LockError as error:
+        logger.warning("Sends may be dropped for purged calls, until unique_for is over. %s", error)

@@ -1,4 +1,7 @@
-"""Drops a duplicate when it is sent. When in doubt, send: the worker still excludes."""
+"""Finds the original of a send, or else makes that send the original for later ones.
+
+When in doubt the call is sent, because the worker still keeps equal calls from overlapping.
+"""
 
 import random
 from collections.abc import Callable, Mapping
@@ -9,15 +12,13 @@ from typing import Any
 
 from celery import Task, uuid
 
-from celery_dlock import revokes
-from celery_dlock.claims import QUEUED, queued_value
 from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import ConfigurationError, StoreUnavailable
-from celery_dlock.execution.attempt import current
-from celery_dlock.features import revocation as promises
+from celery_dlock.execution.guards import running_attempt
+from celery_dlock.features import revocation
 from celery_dlock.features.unique import queued
 from celery_dlock.features.unique.equality import call_digests
-from celery_dlock.features.unique.queued import Queued, Terms, terms_claim
+from celery_dlock.features.unique.queued import QUEUED, Queued, Terms, terms_claim
 from celery_dlock.keys import Headers, Unstable
 from celery_dlock.leases.hold import held_here
 from celery_dlock.leases.ids import new_id
@@ -32,7 +33,7 @@ PUBLISH_WITHIN = 5
 LONGEST_PAUSE = 0.02
 SIMULTANEOUS_WITHIN = 1.0
 
-Publish = Callable[[str, Header], object]
+PublishAs = Callable[[str, Header], object]
 """Publishes the call with this task id and header."""
 
 _avoid_until: dict[Store, float] = {}
@@ -44,10 +45,10 @@ def send_once(
     kwargs: Any,
     options: Mapping[str, Any],
     headers: Headers,
-    publish: Publish,
+    publish: PublishAs,
     task_id: str = "",
 ) -> str | None:
-    """Publish a call, or return the id of an original that will serve it."""
+    """PublishAs a call, or return the id of an original that will serve it."""
     store, started, send = runtime_of(task.app).leases.store, monotonic(), None
     if started >= _avoid_until.get(store, 0):
         try:
@@ -58,7 +59,7 @@ def send_once(
         except (Unstable, ConfigurationError, TimeoutError):
             pass
         except StoreUnavailable:
-            # A stalled store may take a fifth of a sender's time, and no more.
+            # Leave the store alone for a while, so that it takes at most a fifth of our time.
             _avoid_until[store] = monotonic() + 4 * (monotonic() - started)
     if send:
         send.publish(publish)
@@ -84,7 +85,7 @@ class _Send:
         self._store = leases.store
         self._key = task.lock_options.keys.key(args, kwargs, headers)
         self._calls = call_digests(task, self._key, args, kwargs, options, headers)
-        self._may_be_skipped = (options.get("on_contention") or task.lock_options.policy) == "skip"
+        self._may_be_skipped = task.lock_options.policy_for(options.get("on_contention")) == "skip"
         self._is_successor = (leases, self._key) in held_here()
         self._due, self._expires = due_of(task, options), expiry_of(task, options)
         self._call = self._calls.delayed if self._due else self._calls.immediate
@@ -102,10 +103,10 @@ class _Send:
         names = [name for call in self._calls for name in queued.names_of(call)]
         give_up, pause, conflicts = monotonic() + PUBLISH_WITHIN + 1, 0.001, 0
         while monotonic() < give_up and conflicts < queued.MAX_CONFLICTS:
-            view = self._store.read(self._key, names)
-            if running := self._running_original(view):
+            snapshot = self._store.read(self._key, names)
+            if running := self._running_original(snapshot):
                 return running
-            found = {call: Queued(self._key, call, view.claims) for call in self._calls}
+            found = {call: Queued(self._key, call, snapshot.claims) for call in self._calls}
             former = found[self._call]
             if original := next(filter(self._is_served_by, found.values()), None):
                 if self._rely_on(original):
@@ -119,23 +120,23 @@ class _Send:
             pause = min(2 * pause, LONGEST_PAUSE)
         raise TimeoutError
 
-    def _running_original(self, view: Snapshot) -> str | None:
+    def _running_original(self, snapshot: Snapshot) -> str | None:
         if not self._may_be_skipped or self._due or self._is_successor:
             return None
-        for holder in view.holders:
+        for holder in snapshot.holders:
             label, lease = read_label(holder.label), self._store.lease
-            # One that has missed its renewals may be dead, and would never give a result.
+            # A holder that has missed its renewals may be dead, and would never give a result.
             is_silent = (holder.lease_left or lease) < lease * (1 - 2 * RENEW_EVERY)
             if label.call not in self._calls or label.finishing or is_silent:
                 continue
-            if not (revokes.is_pending(label.id) or promises.is_revoked(self._store, label.id)):
+            if not revocation.is_revoked(self._store, label.id):
                 return label.id
             # A terminated run takes a moment to end, and must not get this call skipped.
             self._after = (holder.owner,)
         return None
 
     def _is_served_by(self, other: Queued) -> bool:
-        if not other.id or other.terms.is_publishing or revokes.is_pending(other.id):
+        if not other.id or other.terms.is_publishing or revocation.is_pending(other.id):
             return False
         now = time()
         due, other_due = max(self._due, now), max(other.due, now)
@@ -152,16 +153,16 @@ class _Send:
         return other.is_coming(self._store)
 
     def _continues_a_loop(self) -> bool:
-        attempt = current.get()
+        attempt = running_attempt()
         return self._is_successor and attempt is not None and attempt.task is self._task
 
     def _rely_on(self, original: Queued) -> bool:
-        """If the run under way could not have turned this send away, nor may it the original."""
+        """If this send could not have been skipped, its original must not be skipped either."""
         must_run = self._is_successor or (self._may_be_skipped and self._due)
         return not must_run or original.terms.must_run or original.amend(self._store, must_run=True)
 
     def _claim(self, former: Queued) -> bool:
-        """Become the one sender of this call. That lapses soon if we die before the publish."""
+        """Become the only sender of this call, by a claim that lapses soon if this process dies."""
         sending, *_ = names = queued.all_names(self._header)
         self._lifetime = lifetime_of(self._task, self._options, self._due)
         self._epoch = self._store.epoch(self._key)
@@ -172,11 +173,11 @@ class _Send:
         ]
         if not former.replace(self._store, claims):
             return False
-        promises.make(self._store, self._id, self._key, [], names, self._lifetime)
+        revocation.write_with_pointer(self._store, self._id, self._key, [], names, self._lifetime)
         return True
 
-    def publish(self, publish: Publish) -> None:
-        """Only a message that the broker has taken stands for others."""
+    def publish(self, publish: PublishAs) -> None:
+        """The call becomes an original only once the broker has taken its message."""
         is_queued = False
         try:
             publish(self._id, self._header)
@@ -192,7 +193,7 @@ class _Send:
         terms = Terms(expires=self._expires, epoch=self._epoch)
         claims = [
             Removal(sending),
-            Claim(name, queued_value(self._due, self._id), self._lifetime),
+            Claim(name, f"{self._due} {self._id}", self._lifetime),
             terms_claim(self._call, self._id, terms, self._lifetime + queued.TERMS_OUTLIVE_BY),
         ]
         # A worker that has started the call already has removed `sending`.

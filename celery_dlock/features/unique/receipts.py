@@ -8,9 +8,11 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
-from celery_dlock.claims import ALIVE
+from celery import bootsteps, signals
+
+from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import StoreUnavailable
-from celery_dlock.features.unique.queued import MAX_CONFLICTS, Queued, worker_key
+from celery_dlock.features.unique.queued import ALIVE, MAX_CONFLICTS, Queued, worker_key
 from celery_dlock.leases.events import logger
 from celery_dlock.leases.ids import new_id
 from celery_dlock.messages.header import read_header
@@ -22,8 +24,27 @@ HEARTBEAT_EVERY = 0.25
 SIGN_AFTER = 0.01
 
 
-class Custody:
-    """Lives as long as one connection to the broker, as do the messages that came on it."""
+class UniqueReceipts(bootsteps.StartStopStep):  # type: ignore[misc]
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    _receipts: "Receipts | None" = None
+
+    def start(self, consumer: Any) -> None:
+        self._receipts = Receipts(runtime_of(consumer.app).leases.store)
+        signals.task_received.connect(self._receipts.receive, sender=consumer, weak=False)
+
+    def stop(self, consumer: Any) -> None:
+        if self._receipts:
+            signals.task_received.disconnect(self._receipts.receive, sender=consumer)
+            self._receipts.close()
+
+    shutdown = stop
+
+
+class Receipts:
+    """Signs each call's terms with this worker's id, and shows by a heartbeat that it lives.
+
+    It lasts as long as one connection to the broker, as do the messages that came on it.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -39,7 +60,9 @@ class Custody:
             self._unsigned.append(request)
             self._received.set()
             if not self._thread:
-                self._thread = threading.Thread(target=self._run, name="dlock-custody", daemon=True)
+                self._thread = threading.Thread(
+                    target=self._run, name="dlock-receipts", daemon=True
+                )
                 self._thread.start()
 
     def close(self) -> None:
@@ -78,9 +101,9 @@ class Custody:
                 self._unsigned.append(request)
 
     def _sign(self, request: Any) -> bool:
-        """False if its sender has yet to finish the claims."""
+        """False if the sender has not yet written all the claims, so that this must be repeated."""
         for _ in range(MAX_CONFLICTS):
-            queued = Queued.read(self._store, read_header(request.request_dict))
+            queued = Queued.of(self._store, read_header(request.request_dict))
             if queued.id != request.id:
                 break
             if queued.terms.is_publishing:

@@ -1,0 +1,52 @@
+"""`lock_min_hold`: for a time after a run starts, its key is closed to fresh calls of the task."""
+
+from collections.abc import Sequence
+
+from celery_dlock.config.options import Options
+from celery_dlock.errors import ConfigurationError
+from celery_dlock.execution.attempt import Attempt
+from celery_dlock.execution.decision import Obstacle
+from celery_dlock.execution.feature import Feature, signed_claim, signer_of
+from celery_dlock.leases.label import label_id
+from celery_dlock.stores.base import ABSENT, Claim, Conditions
+
+CLOSED = "closed"
+
+
+class MinHold(Feature):
+    claims = {CLOSED: "closed by lock_min_hold for another {time}"}
+
+    def check(self, options: Options) -> None:
+        if options.lock_min_hold and options.lock_limit > 1:
+            raise ConfigurationError("lock_min_hold needs a lock_limit of 1.")
+
+    def call_behind(self, claim: Claim) -> tuple[str, str]:
+        return signer_of(claim)[1][:2]
+
+    def applies_to(self, attempt: Attempt) -> bool:
+        return bool(attempt.options.lock_min_hold)
+
+    def claims_at_grant(self, attempt: Attempt, owner: str) -> Sequence[Claim]:
+        return [signed_claim(_name(attempt), owner, attempt.label, attempt.options.lock_min_hold)]
+
+    def conditions(self, attempt: Attempt) -> Conditions:
+        # A run that crashed must not be skipped. Under the other policies it only waits.
+        may_have_crashed = attempt.delivery.redelivered and attempt.task.acks_late
+        if attempt.delivery.retries or (may_have_crashed and attempt.policy == "skip"):
+            return {}
+        return {_name(attempt): ABSENT}
+
+    def obstacle(self, attempt: Attempt, claim: Claim) -> Obstacle | None:
+        delivery, (owner, run) = attempt.delivery, signer_of(claim)
+        if run.id == label_id(delivery.id) and owner not in delivery.header.after:
+            # The same message passes, but an id that is sent again on purpose is a fresh call.
+            is_back = delivery.redelivered or delivery.has_tried
+            passes = is_back and run.attempt == delivery.identity
+        else:
+            passes = delivery.is_successor_of(owner, run.id)
+        reason = f"closed for another {claim.ttl:.1f} s by the run of {run.id}"
+        return None if passes else Obstacle(reason, claim.ttl, run.context)
+
+
+def _name(attempt: Attempt) -> str:
+    return f"{CLOSED}-{attempt.options.tag}"
