@@ -1,12 +1,16 @@
-"""What a store does: keep holds, lines and claims. Times are seconds, by the store's clock."""
+"""What a store must do: keep holds, wait queues and claims.
 
-from abc import ABC, abstractmethod
+To add a store, subclass `Store` and list it in `stores.REGISTRY`. `memory.py` is the model.
+Times are in seconds, by the store's clock.
+"""
+
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 
 class Claim(NamedTuple):
-    """A mark on a key that lapses after `ttl`."""
+    """A named value on a key, which expires after `ttl`."""
 
     name: str
     value: str = ""
@@ -19,20 +23,20 @@ Removal = Claim
 """
 
 Conditions = Mapping[str, str]
-"""The value that each of these claims must have."""
+"""Names of claims, each with the value that is expected of it."""
 ABSENT = ""
 """As a condition: there is no claim of that name."""
 
 
 class AcquireRequest(NamedTuple):
-    """A request for a hold. An owner id serves for one bid, which may be repeated."""
+    """A request for a hold. Each has an owner of its own, so that sending it twice is safe."""
 
     key: str
     owner: str
     limit: int = 1
     label: str = ""
     rank: str = ""
-    """The bidder's rank in the line, if it has waited. A grant removes the place of that rank."""
+    """That of the caller's entry in the wait queue, if it has one. A grant removes the entry."""
     conditions: Conditions = {}  # noqa: RUF012
     """A claim of one of these names refuses the request, unless it has the given value.
 
@@ -50,13 +54,14 @@ class AcquireRequest(NamedTuple):
 
 
 class QueueEntry(NamedTuple):
-    """A waiter in a key's line. Ranks are unique and sort as text; the lowest goes first."""
+    """A waiter in a key's wait queue. Ranks are unique and sort as text; the lowest goes first."""
 
     key: str
     rank: str
     limit: int = 1
     label: str = ""
     inbox: str = ""
+    """Where its turn is announced: see `QueueStore.listen`."""
 
 
 class Holder(NamedTuple):
@@ -86,27 +91,21 @@ class Refused(NamedTuple):
 
 
 def admits(limit: int, rank: str, holders: int, ranks: Sequence[str]) -> bool:
-    """The rule of the line: a waiter must be first, and a newcomer must leave room for all."""
+    """A waiter must be first in the queue. Any other caller must leave room for all waiters."""
     if rank:
         return holders < limit and all(rank <= other for other in ranks)
     return holders + len(ranks) < limit
 
 
-class Store(ABC):
-    """Every method may be repeated safely, ends in bounded time, and fails as StoreUnavailable."""
+class LeaseStore(Protocol):
+    """Holds, which expire unless they are renewed."""
 
     lease: float
-    """How long a hold or a place outlives its last renewal."""
-    address: str
-    """Where the store is, fit for a log."""
-    tied_to_process = False
-    """Holds end with the process that took them, so no other process can keep them alive."""
-    has_threads = False
-    """The client has threads of its own, which gevent would turn into greenlets."""
+    """How long a hold or a queue entry outlives its last renewal."""
 
     @abstractmethod
-    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
-        """Take a hold, if the conditions, the limit and the wait queue allow it."""
+    def acquire(self, request: AcquireRequest) -> Granted | Refused:
+        """Take a hold, if the request's conditions pass and `admits` allows it."""
 
     @abstractmethod
     def relabel(self, key: str, owner: str, label: str) -> None:
@@ -123,32 +122,77 @@ class Store(ABC):
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
         """Write the claims, then end the hold if it exists."""
 
+    def post_release(self, key: str, owner: str, then: Callable[[], object]) -> None:
+        """Start a release. `then` is called once it is known to be done, which may be never."""
+        self.release(key, owner)
+        then()
+
+    def needs_renewal(self, holds: Sequence[tuple[str, str]]) -> bool:
+        """Whether to renew ahead of time, as when the store has lost its data. Asked often."""
+        return False
+
+    def check_limit(self, limit: int) -> None:
+        """Raise ConfigurationError if the store cannot enforce this limit. Asks no server."""
+        return
+
+
+class QueueStore(Protocol):
+    """A wait queue for each key."""
+
     @abstractmethod
     def ticket(self, key: str = "") -> int:
         """A number that is higher than those given out before for this key, for making ranks."""
 
     @abstractmethod
-    def enqueue(self, place: QueueEntry) -> float:
-        """Take or renew a place. 0 if it is its turn, else how soon that may come unannounced."""
+    def enqueue(self, entry: QueueEntry) -> float:
+        """Add or renew an entry. 0 if it is its turn, else how soon that may come unannounced."""
 
     @abstractmethod
     def dequeue(self, key: str, rank: str) -> None:
-        """Give up a place, if it exists."""
+        """Remove an entry, if it exists."""
 
     @abstractmethod
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         """Wait for ranks whose turn has come. None if some may have been missed."""
 
-    @abstractmethod
-    def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
-        """Write all the claims if the conditions hold, or none, and tell which.
 
-        After a lost reply, False may mean that this very write has ended a condition.
-        """
+class ClaimStore(Protocol):
+    """Claims, in which features keep their state."""
 
     @abstractmethod
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
-        """A key's holders and line, and those of the named claims that exist."""
+        """A key's holders and wait queue, and those of the named claims that exist."""
+
+    @abstractmethod
+    def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
+        """Write all the claims or none, and tell which. Each condition must match exactly.
+
+        After a lost reply, False may mean that this very write has changed what was expected.
+        """
+
+    def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
+        """Write the claims of several keys, in this order. A store may save round trips here."""
+        for key in claims:
+            self.write(key, claims[key])
+
+    def epoch(self, key: str) -> str:
+        """Changes when a write to this key may have been lost. As of the store's last answer."""
+        return ""
+
+    def show_presence(self, name: str) -> None:
+        """Keep a connection open under this name, and none under any other. Repeat it often."""
+        return
+
+    def is_present(self, name: str) -> bool:
+        """False if that connection is known to be gone, as it is once its process is killed."""
+        return True
+
+
+class AdminStore(Protocol):
+    """Inspection and upkeep."""
+
+    address: str
+    """Where the store is, fit for a log."""
 
     @abstractmethod
     def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
@@ -156,7 +200,7 @@ class Store(ABC):
 
     @abstractmethod
     def sweep(self) -> None:
-        """Remove a bounded share of what has lapsed."""
+        """Remove a bounded share of what has expired."""
 
     @abstractmethod
     def weaknesses(self) -> list[str]:
@@ -166,36 +210,18 @@ class Store(ABC):
     def close(self) -> None:
         """Close connections and end threads."""
 
-    # A store may leave the rest as it is.
-
-    def check_limit(self, limit: int) -> None:  # noqa: B027
-        """Raise ConfigurationError, without asking the server, for a limit that is not kept."""
-
-    def epoch(self, key: str) -> str:
-        """Changes when a write to this key may have been lost. As of the store's last answer."""
-        return ""
-
     def shard(self, key: str) -> str:
         """Names the part of the store that has this key and can fail alone. Asks no server."""
         return ""
 
-    def show_presence(self, name: str) -> None:  # noqa: B027
-        """Keep a connection under this name, and none under any other. To be repeated often."""
 
-    def is_present(self, name: str) -> bool:
-        """False if that connection is known to be gone, as it is once its process is killed."""
-        return True
+class Store(LeaseStore, QueueStore, ClaimStore, AdminStore):
+    """Every method may be repeated safely, ends in bounded time, and fails as StoreUnavailable.
 
-    def needs_renewal(self, holds: Sequence[tuple[str, str]]) -> bool:
-        """Whether to renew ahead of time, as when the store has lost its data. Asked often."""
-        return False
+    A method that is not abstract is optional: a store may keep its default.
+    """
 
-    def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
-        """Write the claims of several keys, in this order."""
-        for key in claims:
-            self.write(key, claims[key])
-
-    def post_release(self, key: str, owner: str, then: Callable[[], object]) -> None:
-        """Start a release. `then` is called once it is known to be done, which may be never."""
-        self.release(key, owner)
-        then()
+    tied_to_process = False
+    """Holds end with the process that took them, so no other process can keep them alive."""
+    has_threads = False
+    """The client has threads of its own, which gevent would turn into greenlets."""

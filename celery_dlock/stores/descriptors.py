@@ -1,6 +1,6 @@
 """Passes open files between related processes, through a socket pair that has no name.
 
-Only who has inherited the sending end can use it, and there is nothing to delete.
+Only a process that has inherited the sending end can use it, and there is no file to delete.
 """
 
 import _socket
@@ -8,19 +8,20 @@ import os
 import socket
 from array import array
 
-Entrance = _socket.socket
+Sender = _socket.socket
 """The sending end. It is no gevent socket, so any thread may use it."""
+Entrance = Sender
 
 
-def channel() -> tuple[Entrance, int]:
+def channel() -> tuple[Sender, int]:
     """The sending end, and the descriptor of the receiving one."""
     sender, receiver = _socket.socketpair()
     return sender, receiver.detach()
 
 
-def send(entrance: Entrance, descriptor: int) -> None:
+def send(sender: Sender, descriptor: int) -> None:
     rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [descriptor]))
-    entrance.sendmsg([b"\0"], [rights], socket.MSG_DONTWAIT)
+    sender.sendmsg([b"\0"], [rights], socket.MSG_DONTWAIT)
 
 
 def receive(receiver: socket.socket) -> int | None:

@@ -1,4 +1,4 @@
-"""Connections that wait for their next use."""
+"""A pool of the connections that are not in use."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -58,7 +58,8 @@ class Idle(Generic[T]):
                 with suppress(ValueError):
                     idle.remove(entry)
                     entry[1].close()
-        # The keeper's sweeps trim for a quiet process, but cannot reach the sockets of greenlets.
+        # In a quiet process, the lease manager's sweeps cause the trimming. Its native thread
+        # cannot close the sockets of greenlets, so those need a timer.
         if self._is_green and len(idle) > 1 and domain not in self._timers:
             self._timers.add(domain)
             import_module("gevent").spawn_later(TRIM_AFTER, self._trim_again)

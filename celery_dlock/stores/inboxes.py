@@ -1,4 +1,4 @@
-"""Mailboxes, for stores that learn of a turn in another thread than the one that listens."""
+"""Inboxes, for stores that learn of a turn in another thread than the one that listens."""
 
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
@@ -15,7 +15,8 @@ class Inboxes(Generic[T]):
         if queue := self._queues.get(inbox):
             queue.put(item)
 
-    def unsettle(self) -> None:
+    def wake_all(self) -> None:
+        """Tell every listener that it may have missed something."""
         for inbox in list(self._queues):
             self.put(inbox, None)
 

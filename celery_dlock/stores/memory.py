@@ -32,22 +32,22 @@ class _Hold:
 
 @dataclass
 class _Key:
-    """One key as of `now`. Places and claims stand beside their deadlines."""
+    """One key as of `now`. Each queue entry and each claim is paired with its deadline."""
 
     now: float = 0
     holds: dict[str, _Hold] = field(default_factory=dict)
-    places: dict[str, tuple[QueueEntry, float]] = field(default_factory=dict)
+    entries: dict[str, tuple[QueueEntry, float]] = field(default_factory=dict)
     claims: dict[str, tuple[str, float]] = field(default_factory=dict)
 
     def advance(self) -> bool:
-        """Drop the holds and places that have lapsed, and tell whether there were any."""
-        self.now, before = monotonic(), len(self.holds) + len(self.places)
+        """Drop the holds and entries that have expired, and tell whether there were any."""
+        self.now, before = monotonic(), len(self.holds) + len(self.entries)
         self.holds = {o: hold for o, hold in self.holds.items() if hold.deadline > self.now}
-        self.places = {r: place for r, place in self.places.items() if place[1] > self.now}
-        return len(self.holds) + len(self.places) < before
+        self.entries = {r: entry for r, entry in self.entries.items() if entry[1] > self.now}
+        return len(self.holds) + len(self.entries) < before
 
     def admits(self, limit: int, rank: str) -> bool:
-        return admits(limit, rank, len(self.holds), list(self.places))
+        return admits(limit, rank, len(self.holds), list(self.entries))
 
     def find(self, names: Iterable[str]) -> dict[str, Claim]:
         found = ((name, *self.claims[name]) for name in names if name in self.claims)
@@ -60,16 +60,13 @@ class _Key:
             elif name in self.claims and self.claims[name][0].endswith(value):
                 del self.claims[name]
 
-    def value_of(self, name: str) -> str:
-        return claim.value if (claim := self.find([name]).get(name)) else ABSENT
-
-    def view(self, names: Iterable[str]) -> Snapshot:
+    def snapshot(self, names: Iterable[str]) -> Snapshot:
         holders = [
             Holder(owner, hold.label, hold.token, self.now - hold.since, hold.deadline - self.now)
             for owner, hold in self.holds.items()
         ]
-        line = [self.places[rank][0].label for rank in sorted(self.places)]
-        return Snapshot(holders, line, self.find(names))
+        queue = [self.entries[rank][0].label for rank in sorted(self.entries)]
+        return Snapshot(holders, queue, self.find(names))
 
 
 class MemoryStore(Store):
@@ -85,6 +82,7 @@ class MemoryStore(Store):
 
     @contextmanager
     def _open(self, key: str, *, announce: bool = False) -> Iterator[_Key]:
+        """Lock a key. With `announce`, or if something has expired, wake the waiter that is due."""
         first = None
         with self._mutex:
             state = self._keys.pop(key, None) or _Key()
@@ -92,11 +90,11 @@ class MemoryStore(Store):
             try:
                 yield state
             finally:
-                if state.holds or state.places or state.claims:
+                if state.holds or state.entries or state.claims:
                     self._keys[key] = state
-            if announce and state.places:
-                place = state.places[min(state.places)][0]
-                first = place if state.admits(place.limit, place.rank) else None
+            if announce and state.entries:
+                entry = state.entries[min(state.entries)][0]
+                first = entry if state.admits(entry.limit, entry.rank) else None
         if first:
             self._inboxes.put(first.inbox, first.rank)
 
@@ -104,18 +102,18 @@ class MemoryStore(Store):
         self._last_ticket = max(self._last_ticket + 1, time_ns() // 1000)
         return self._last_ticket
 
-    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
-        with self._open(bid.key, announce=bool(bid.rank)) as state:
-            if bid.owner not in state.holds:
-                if bid.is_refused_by(state.find(bid.conditions)) or not state.admits(
-                    bid.limit, bid.rank
+    def acquire(self, request: AcquireRequest) -> Granted | Refused:
+        with self._open(request.key, announce=bool(request.rank)) as state:
+            if request.owner not in state.holds:
+                if request.is_refused_by(state.find(request.conditions)) or not state.admits(
+                    request.limit, request.rank
                 ):
-                    return Refused(state.view(bid.conditions))
-                state.places.pop(bid.rank, None)
-                state.write(bid.claims)
-                hold = _Hold(bid.label, self._next_ticket(), state.now, state.now + self.lease)
-                state.holds[bid.owner] = hold
-            return Granted(state.holds[bid.owner].token)
+                    return Refused(state.snapshot(request.conditions))
+                state.entries.pop(request.rank, None)
+                state.write(request.claims)
+                hold = _Hold(request.label, self._next_ticket(), state.now, state.now + self.lease)
+                state.holds[request.owner] = hold
+            return Granted(state.holds[request.owner].token)
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         with self._open(key) as state:
@@ -140,41 +138,42 @@ class MemoryStore(Store):
         with self._open(""):
             return self._next_ticket()
 
-    def enqueue(self, place: QueueEntry) -> float:
-        with self._open(place.key) as state:
-            state.places[place.rank] = (place, state.now + self.lease)
-            if state.admits(place.limit, place.rank):
+    def enqueue(self, entry: QueueEntry) -> float:
+        with self._open(entry.key) as state:
+            state.entries[entry.rank] = (entry, state.now + self.lease)
+            if state.admits(entry.limit, entry.rank):
                 return 0
             deadlines = [hold.deadline for hold in state.holds.values()]
-            return min(deadlines + [end for _, end in state.places.values()]) - state.now
+            return min(deadlines + [end for _, end in state.entries.values()]) - state.now
 
     def dequeue(self, key: str, rank: str) -> None:
         with self._open(key, announce=True) as state:
-            state.places.pop(rank, None)
+            state.entries.pop(rank, None)
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         return self._inboxes.take(inbox, timeout)
 
     def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
         with self._open(key) as state:
-            if any(state.value_of(name) != value for name, value in (provided or {}).items()):
-                return False
+            for name, value in (provided or {}).items():
+                if state.find([name]).get(name, Claim(name, ABSENT)).value != value:
+                    return False
             state.write(claims)
             return True
 
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         with self._open(key) as state:
-            return state.view(names)
+            return state.snapshot(names)
 
     def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         for key in [only] if only else list(self._keys):
             with self._open(key) as state:
-                view = state.view(list(state.claims))
-            if any(view):
-                yield key, view
+                snapshot = state.snapshot(list(state.claims))
+            if any(snapshot):
+                yield key, snapshot
 
     def sweep(self) -> None:
-        # Opening a key moves it to the end, so successive sweeps go round.
+        # Opening a key moves it to the end, so the next sweep goes on from here.
         for key in list(self._keys)[:1000]:
             with self._open(key) as state:
                 state.claims = {n: c for n, c in state.claims.items() if c[1] > state.now}
@@ -183,4 +182,8 @@ class MemoryStore(Store):
         return ["The memory store excludes calls within one process or one worker only."]
 
     def close(self) -> None:
-        self._inboxes.unsettle()
+        self._inboxes.wake_all()
+
+
+def from_url(url: str, options: object, prefix: str, lease: float) -> MemoryStore:
+    return MemoryStore(lease)

@@ -36,10 +36,10 @@ def clients_of(url, options=None):
 
 
 def take(store, key="k", **fields):
-    bid = AcquireRequest(key, new_id(), **fields)
-    answer = store.acquire(bid)
+    request = AcquireRequest(key, new_id(), **fields)
+    answer = store.acquire(request)
     assert isinstance(answer, Granted), answer
-    return bid.owner, answer.token
+    return request.owner, answer.token
 
 
 def is_refused(store, key="k", **fields):
@@ -71,9 +71,11 @@ class StoreSuite:
         assert store.renew([("k", owner)]) == {owner: False}
         assert not is_refused(store)
 
-    def test_a_repeated_bid_is_granted_once(self, store):
-        bid = AcquireRequest("k", new_id(), conditions={"c": ABSENT}, claims=[Claim("c", "v", 30)])
-        assert store.acquire(bid) == store.acquire(bid)
+    def test_a_repeated_request_is_granted_once(self, store):
+        request = AcquireRequest(
+            "k", new_id(), conditions={"c": ABSENT}, claims=[Claim("c", "v", 30)]
+        )
+        assert store.acquire(request) == store.acquire(request)
         assert len(store.read("k").holders) == 1
 
     def test_tokens_rise_also_across_idle_times(self, store):
@@ -118,7 +120,7 @@ class StoreSuite:
         store.relabel("k", owner, "newer")
         assert not store.read("k").holders
 
-    def test_the_line_goes_by_rank_and_keeps_newcomers_out(self, store):
+    def test_the_queue_goes_by_rank_and_keeps_newcomers_out(self, store):
         owner, _ = take(store)
         assert store.enqueue(QueueEntry("k", "2", label="second"))
         assert store.enqueue(QueueEntry("k", "1", label="first"))
@@ -130,7 +132,7 @@ class StoreSuite:
         take(store, rank="1")
         assert until(lambda: store.read("k").queue == ["second"])
 
-    def test_a_release_wakes_the_first_in_line_alone(self, store):
+    def test_a_release_wakes_the_first_waiter_alone(self, store):
         owner, _ = take(store)
         for rank in "12":
             until(lambda rank=rank: store.listen(f"inbox{rank}", 0.2) == [])
@@ -141,7 +143,7 @@ class StoreSuite:
         store.dequeue("k", "1")
         assert hear(store, "inbox2") == "2"
 
-    def test_a_barrier_refuses_until_it_lapses(self, store):
+    def test_a_claim_refuses_until_it_expires(self, store):
         store.write("k", [Claim("closed", "a value", 1)])
         view = store.acquire(
             AcquireRequest("k", new_id(), conditions={"other": ABSENT, "closed": ABSENT})
@@ -201,7 +203,7 @@ class StoreSuite:
         assert sorted(found) == sorted(AWKWARD_KEYS)
         assert {(len(view.holders), len(view.claims)) for view in found.values()} == {(1, 1)}
 
-    def test_a_survey_can_be_limited_to_one_key(self, store):
+    def test_a_scan_can_be_limited_to_one_key(self, store):
         for key in [*AWKWARD_KEYS, "c", "b:c"]:
             take(store, key, claims=[Claim("c", key, 30)])
         for key in [*AWKWARD_KEYS, "c"]:
@@ -209,7 +211,7 @@ class StoreSuite:
             assert (found, len(view.holders), view.claims["c"].value) == (key, 1, key)
         assert not list(store.scan(only="unused"))
 
-    def test_a_survey_finds_all_of_more_than_a_batch(self, store):
+    def test_a_scan_finds_all_of_more_than_a_batch(self, store):
         store.write("k", [Claim(f"c{number}", "v", 60) for number in range(600)])
         store.write_many({key: [Claim("c", key, 60)] for key in "abc"})
         found = {key: len(view.claims) for key, view in store.scan()}
@@ -228,15 +230,15 @@ class StoreSuite:
 
         def contend(store):
             while len(tokens) < 100:
-                bid = AcquireRequest(
+                request = AcquireRequest(
                     "k", new_id(), conditions={"c": ABSENT} if len(tokens) % 2 else {}
                 )
-                if isinstance(answer := store.acquire(bid), Granted):
+                if isinstance(answer := store.acquire(request), Granted):
                     assert inside.acquire(blocking=False)
                     tokens.append(answer.token)
                     time.sleep(0.001)
                     inside.release()
-                    store.release("k", bid.owner)
+                    store.release("k", request.owner)
 
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(contend, [connect(30) for _ in range(4)]))

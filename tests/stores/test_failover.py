@@ -114,7 +114,7 @@ def test_a_server_with_a_replica_and_no_wait_command_locks(folder, connect):
 def test_a_replica_that_joins_does_not_stand_in_for_one_that_was_promoted(
     pair, folder, connect, monkeypatch
 ):
-    monkeypatch.setattr("celery_dlock.stores.redis.server.CENSUS_INTERVAL", 1000, raising=False)
+    monkeypatch.setattr("celery_dlock.stores.redis.server.RECOUNT_INTERVAL", 1000)
     primary, promoted, _ = pair
     with Redis(folder) as newcomer, ThreadPoolExecutor(1) as thread:
         store = connect(primary)
@@ -164,8 +164,8 @@ def forbid_demotion(server):
 
 
 def test_a_primary_that_sentinel_has_replaced_is_left_though_it_still_answers(group, connect):
-    bidder, reader, listener, old = *(connect(group, 8) for _ in range(3)), group.primary
-    take(bidder, "before")
+    caller, reader, listener, old = *(connect(group, 8) for _ in range(3)), group.primary
+    take(caller, "before")
     reader.read("k")
     listener.listen("inbox", 0)
     forbid_demotion(old)
@@ -173,7 +173,7 @@ def test_a_primary_that_sentinel_has_replaced_is_left_though_it_still_answers(gr
     group.wait_for_successor(old)
     store = connect(group)
     owner, _ = take(store)
-    assert is_refused(bidder)
+    assert is_refused(caller)
     until(lambda: reader.read("k").holders)
 
     old.kill()

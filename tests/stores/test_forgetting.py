@@ -13,7 +13,7 @@ from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.stores import open_store
 from celery_dlock.stores.base import AcquireRequest, Granted, QueueEntry
-from celery_dlock.stores.redis import past
+from celery_dlock.stores.redis import history
 from celery_dlock.stores.redis.pause import Closed
 from harness.clusters import Cluster, Independent, SentinelGroup
 from harness.processes import until
@@ -37,8 +37,8 @@ def holders(store, key="k"):
 
 
 def as_a_new_process(monkeypatch):
-    monkeypatch.setattr(past, "_epochs", {})
-    monkeypatch.setattr(past, "_met_at", {})
+    monkeypatch.setattr(history, "_epochs", {})
+    monkeypatch.setattr(history, "_first_seen", {})
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def store(connect):
 @pytest.fixture
 def long_pause(monkeypatch):
     """For tests that must stay within the pause, however slow the machine."""
-    monkeypatch.setattr(past, "WATCHED_PAUSE", 15)
+    monkeypatch.setattr(history, "POLLED_PAUSE", 15)
 
 
 @pytest.mark.parametrize(("fault", "lease"), [(restart, 8), (flush, 30)])
@@ -248,7 +248,7 @@ def test_a_hold_that_a_child_released_just_before_the_loss_outlasts_no_pause(con
     until(lambda: not is_refused(child))
 
 
-def test_waiters_are_told_that_their_places_are_gone(store, redis_server):
+def test_waiters_are_told_that_their_entries_are_gone(store, redis_server):
     store.listen("inbox", 0)
     store.enqueue(QueueEntry("k", "1", inbox="inbox"))
     flush(redis_server)

@@ -83,7 +83,7 @@ def test_our_part_of_a_failed_call_leaves_no_cyclic_garbage(store, alone, monkey
             with suppress(StoreUnavailable):
                 call()
 
-    def census():
+    def count_objects():
         return Counter(type(each).__name__ for each in gc.get_objects())
 
     def refuse(*args, **kwargs):
@@ -93,10 +93,10 @@ def test_our_part_of_a_failed_call_leaves_no_cyclic_garbage(store, alone, monkey
     monkeypatch.setattr(redis.Connection, "send_packed_command", refuse)
     gc.disable()
     try:
-        before = census()
+        before = count_objects()
         for _ in range(100):
             fail()
-        grown = census() - before
+        grown = count_objects() - before
     finally:
         gc.enable()
     # A server's thread may still be working off the last few calls.
@@ -110,14 +110,14 @@ def test_a_bad_argument_is_the_callers_error_and_stops_nothing(store):
     take(store)
 
 
-def test_a_bid_that_is_outvoted_is_undone(group, store, alone):
+def test_a_request_that_is_outvoted_is_undone(group, store, alone):
     for server in alone[:2]:
         server.acquire(AcquireRequest("k", "rival"))
     assert is_refused(store)
     until(lambda: has_undone_a_bid(group.members[2]))
 
 
-def test_a_bid_that_reaches_no_majority_is_undone(group, store):
+def test_a_request_that_reaches_no_majority_is_undone(group, store):
     for server in group.members[:2]:
         server.kill()
     with pytest.raises(StoreUnavailable, match="No majority"):
@@ -180,13 +180,25 @@ def test_a_server_that_was_away_does_not_bring_back_an_old_claim(store, alone, a
         assert {claim[:2] for claim in claims.values()} <= {("queued", "new")}
 
 
-def test_bidders_who_split_the_vote_do_not_wait_for_each_other(store, alone):
+def test_a_split_vote_is_repeated_though_it_shows_a_tolerated_claim(store, alone, monkeypatch):
+    def rivals_back_out(seconds):
+        for server, owner in rivals:
+            server.release("k", owner)
+
+    for server in alone:
+        server.write("k", [Claim("latest", "mine", 30)])
+    rivals = [(server, take(server)[0]) for server in alone]
+    monkeypatch.setattr("celery_dlock.stores.redlock.store.sleep", rivals_back_out)
+    take(store, conditions={"latest": "mine"})
+
+
+def test_callers_who_split_the_vote_do_not_wait_for_each_other(store, alone):
     rivals = [AcquireRequest("k", new_id()) for _ in alone]
-    for server, bid in zip(alone, rivals, strict=True):
-        server.acquire(bid)
+    for server, request in zip(alone, rivals, strict=True):
+        server.acquire(request)
     assert not any(store.acquire(AcquireRequest("k", new_id())).snapshot)
-    for bid in rivals[:2]:
-        store.release("k", bid.owner)
+    for request in rivals[:2]:
+        store.release("k", request.owner)
     take(store)
 
 

@@ -15,7 +15,7 @@ from celery_dlock.leases.ids import new_id
 from celery_dlock.stores import open_store
 from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, QueueEntry, Refused
 from celery_dlock.stores.memory import MemoryStore
-from celery_dlock.stores.proxy import Relay, RelayedStore
+from celery_dlock.stores.proxy import ProxyClient, ProxyServer
 from harness.marks import on_both_stores
 from harness.processes import ask, until
 from harness.proxy import Proxy
@@ -42,18 +42,18 @@ class TestZooKeeper(StoreSuite):
         yield from clients_of(zookeeper_server.url + "/a/chroot")
 
 
-class TestRelay(StoreSuite):
+class TestProxy(StoreSuite):
     @pytest.fixture
     def connect(self):
         with ExitStack() as stack:
 
             @cache
-            def relay(lease):
+            def server(lease):
                 store = MemoryStore(lease)
-                return stack.enter_context(closing(Relay(lambda: store)))
+                return stack.enter_context(closing(ProxyServer(lambda: store)))
 
             def connect(lease):
-                store = RelayedStore(relay(lease).entrance, "relay", lease)
+                store = ProxyClient(server(lease).sender, "proxy", lease)
                 return stack.enter_context(closing(store))
 
             yield connect
@@ -147,7 +147,7 @@ def test_on_zookeeper_each_waiter_watches_only_the_node_before_it(zookeeper_serv
         store.close()
 
 
-def test_on_zookeeper_a_place_whose_bid_failed_can_still_be_given_up(zookeeper_server):
+def test_on_zookeeper_an_entry_whose_request_failed_can_still_be_given_up(zookeeper_server):
     with Proxy(zookeeper_server.port) as link:
         store = open_store(link.route(zookeeper_server.url), {}, uuid.uuid4().hex, 4)
         store.enqueue(QueueEntry("k", "1"))
@@ -160,7 +160,7 @@ def test_on_zookeeper_a_place_whose_bid_failed_can_still_be_given_up(zookeeper_s
         store.close()
 
 
-def test_on_zookeeper_a_bid_that_a_rival_overtook_backs_out(zookeeper_server):
+def test_on_zookeeper_a_request_that_a_rival_overtook_backs_out(zookeeper_server):
     prefix = uuid.uuid4().hex
     slow, rival = (open_store(zookeeper_server.url, {}, prefix, 30) for _ in range(2))
     with closing(slow), closing(rival):
@@ -177,7 +177,7 @@ def test_on_zookeeper_a_bid_that_a_rival_overtook_backs_out(zookeeper_server):
         assert len(rival.read("k").holders) == 2
 
 
-def test_on_zookeeper_a_bid_sees_a_claim_that_came_after_its_first_look(zookeeper_server):
+def test_on_zookeeper_a_request_sees_a_claim_that_came_after_its_first_look(zookeeper_server):
     prefix = uuid.uuid4().hex
     slow, rival = (open_store(zookeeper_server.url, {}, prefix, 30) for _ in range(2))
     with closing(slow), closing(rival):
@@ -195,11 +195,11 @@ def test_on_zookeeper_a_bid_sees_a_claim_that_came_after_its_first_look(zookeepe
         assert not rival.read("k").holders
 
 
-def test_on_zookeeper_a_barred_bid_never_holds_the_key(zookeeper_server):
+def test_on_zookeeper_a_refused_request_never_holds_the_key(zookeeper_server):
     with closing(open_store(zookeeper_server.url, {}, uuid.uuid4().hex, 30)) as store:
         store.write("k", [Claim("done", "v", 30)])
         assert is_refused(store, conditions={"done": ABSENT})
-        assert store._client.exists(store._tree.locks).cversion == 0
+        assert store._session.client.exists(store._tree.locks).cversion == 0
 
 
 def test_a_client_outlives_a_zookeeper_that_has_lost_its_data(folder):
@@ -236,15 +236,15 @@ operations = st.one_of(
 
 def play(store, script, scope):
     """All that can be observed of a series of operations, less times and tokens."""
-    bids = []
+    requests = []
     for number, (verb, *args) in enumerate(script):
         if verb == "acquire":
-            bids.append(
+            requests.append(
                 AcquireRequest(scope + args[0], f"{scope}{number}", args[1], str(number), *args[2:])
             )
-            yield isinstance(store.acquire(bids[-1]), Refused)
-        elif verb == "release" and bids:
-            store.release(*bids[args[0] % len(bids)][:2], args[1])
+            yield isinstance(store.acquire(requests[-1]), Refused)
+        elif verb == "release" and requests:
+            store.release(*requests[args[0] % len(requests)][:2], args[1])
         elif verb == "enqueue":
             yield store.enqueue(QueueEntry(scope + args[0], args[1], args[2], str(number))) == 0
         elif verb != "release":
@@ -252,7 +252,7 @@ def play(store, script, scope):
         for view in (store.read(scope + key, "xy") for key in "ab"):
             found = {claim[:2] for claim in view.claims.values()}
             yield sorted(holder[:2] for holder in view.holders), view.queue, found
-        yield store.renew([bid[:2] for bid in bids])
+        yield store.renew([request[:2] for request in requests])
 
 
 @on_both_stores

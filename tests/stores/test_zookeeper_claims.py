@@ -47,7 +47,12 @@ def leave_lapsed(key, *stores):
 @contextmanager
 def before_request(number, store, interference):
     """Interferes once the earlier requests are answered. Yields a list that gets its outcome."""
-    client, thread, numbers, outcome = store._client, threading.current_thread(), count(), []
+    client, thread, numbers, outcome = (
+        store._session.client,
+        threading.current_thread(),
+        count(),
+        [],
+    )
     call = client._call
 
     def intercept(request, result):
@@ -79,7 +84,7 @@ def at_each_step(store, prepare, operation, interference):
 def sweep_as_the_last_release(store, key):
     with suppress(NoNodeError, BadVersionError, NotEmptyError):
         path = path_of(store, key)
-        store._client.delete(path, store._client.get(path)[1].version)
+        store._session.client.delete(path, store._session.client.get(path)[1].version)
 
 
 def sweep(store, key):
@@ -169,7 +174,9 @@ def test_of_many_racing_writers_one_wins_and_no_pin_is_left(connect, before):
             wins = list(pool.map(race, range(RACERS), [key] * RACERS))
             assert wins.count(True) == 1
             assert value_of(stores[0], key) == str(wins.index(True))
-            until(lambda key=key: not stores[0]._client.get_children(path_of(stores[0], key)))
+            until(
+                lambda key=key: not stores[0]._session.client.get_children(path_of(stores[0], key))
+            )
 
 
 @pytest.mark.parametrize("is_lapsed", [False, True])
@@ -189,7 +196,7 @@ def test_a_pin_that_was_left_behind_keeps_no_claim_and_is_swept(connect):
     store = connect()
     for key in "ab":
         store.write(key, [Claim("c", "v", 60)])
-        store._client.create(f"{path_of(store, key)}/pin-left", ephemeral=True)
+        store._session.client.create(f"{path_of(store, key)}/pin-left", ephemeral=True)
     store.write("a", [Removal("c")])
-    until(lambda: store.sweep() or not store._client.get_children(path_of(store, "b")))
+    until(lambda: store.sweep() or not store._session.client.get_children(path_of(store, "b")))
     assert [key for key, _ in store.scan()] == ["b"]

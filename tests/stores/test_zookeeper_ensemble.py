@@ -52,8 +52,10 @@ def answer_of(operation, *args):
 
 
 def take_when_free(store):
-    bid = AcquireRequest("k", new_id())
-    until(lambda: isinstance(answer_of(store.acquire, bid), Granted), what="the rival has the key")
+    request = AcquireRequest("k", new_id())
+    until(
+        lambda: isinstance(answer_of(store.acquire, request), Granted), what="the rival has the key"
+    )
 
 
 def start_stubborn_holder(site):
@@ -80,7 +82,7 @@ def test_a_deposed_leaders_old_view_drops_no_call(ensemble, connect):
     leader, current = ensemble.leader, connect(ensemble.followers)
     current.write("k", [Claim("queued", "first", 60)])
     # Each in its own session, where it waits behind no write of the others.
-    reader, writer, bidder = stale = [connect([leader]) for _ in range(3)]
+    reader, writer, caller = stale = [connect([leader]) for _ in range(3)]
     for store in stale * 2:
         assert store.read("k", ["queued"]).claims
     ensemble.isolate(leader)
@@ -88,7 +90,7 @@ def test_a_deposed_leaders_old_view_drops_no_call(ensemble, connect):
     questions = [
         (reader.read, "k", ["queued"]),
         (writer.write, "k", [Claim("queued", "second", 60)], {"queued": ABSENT}),
-        (bidder.acquire, AcquireRequest("k", new_id(), conditions={"queued": ABSENT})),
+        (caller.acquire, AcquireRequest("k", new_id(), conditions={"queued": ABSENT})),
     ]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda question: answer_of(*question), questions)) == [None] * 3
@@ -131,20 +133,20 @@ def test_a_worker_that_was_paused_kills_in_time_though_the_follower_freezes(
     assert is_dead(holder)
 
 
-@pytest.mark.parametrize("kind", ["holds", "places"])
+@pytest.mark.parametrize("kind", ["holds", "entries"])
 def test_the_servers_survive_the_end_of_megabytes_of_ephemeral_paths(ensemble, connect, kind):
     chroot, leader = "/" + "é" * 3000, ensemble.leader
-    store, witness = (connect(ensemble.members, 30, chroot) for _ in range(2))
+    store, observer = (connect(ensemble.members, 30, chroot) for _ in range(2))
     keys = [f"{number:04}" + "ж" * 98 for number in range(400)]
     if kind == "holds":
         holds = [(key, take(store, key)[0]) for key in keys]
         assert store.renew(holds) == {owner: True for _, owner in holds}
     else:
         assert not any(store.enqueue(QueueEntry(key, "1")) for key in keys)
-    assert len(list(witness.scan())) == len(keys)
-    epoch = witness.ticket() >> 32
+    assert len(list(observer.scan())) == len(keys)
+    epoch = observer.ticket() >> 32
     store.close()
-    until(lambda: not list(witness.scan()))
-    assert witness.ticket() >> 32 == epoch
+    until(lambda: not list(observer.scan()))
+    assert observer.ticket() >> 32 == epoch
     assert ensemble.is_whole()
     assert ensemble.leader is leader

@@ -44,7 +44,7 @@ def admin(zookeeper_server):
         ("write", [MEGABYTE, [Claim("c", "v", 60)]]),
         ("read", ["é" * 200_000]),
     ],
-    ids=["bid", "place", "label", "claims in sum", "key", "encoded key"],
+    ids=["request", "entry", "label", "claims in sum", "key", "encoded key"],
 )
 def test_an_oversized_request_is_refused_and_drops_no_connection(
     zookeeper_server, method, arguments
@@ -65,7 +65,7 @@ def test_a_release_with_oversized_claims_still_frees_the_key(zookeeper_server):
         assert not is_refused(store)
 
 
-def test_places_leave_room_for_holds_where_no_second_connection_is_allowed(folder):
+def test_entries_leave_room_for_holds_where_no_second_connection_is_allowed(folder):
     with ZooKeeper(folder, maxClientCnxns=1) as server:
         store = open_store(f"{server.url}/{'c' * 10_000}", {}, "p", 4)
 
@@ -82,12 +82,12 @@ def test_places_leave_room_for_holds_where_no_second_connection_is_allowed(folde
                     store.release(key, owner)
 
 
-def test_a_waiter_in_a_further_session_is_woken_and_gives_up_its_place(zookeeper_server):
+def test_a_waiter_in_a_further_session_is_woken_and_gives_up_its_entry(zookeeper_server):
     url = f"{zookeeper_server.url}/{'c' * 10_000}"
     with closing(open_store(url, {}, new_id(), 30)) as store:
         owner, _ = take(store)
         numbers = count()
-        while len(store._shards) == 1:
+        while len(store._sessions) == 1:
             store.enqueue(QueueEntry(f"place{next(numbers)}", "1"))
         store.listen("inbox", 0)
         assert store.enqueue(QueueEntry("k", "1", inbox="inbox"))

@@ -8,6 +8,7 @@ import pytest
 from celery_dlock import StoreUnavailable
 from celery_dlock.leases.ids import new_id
 from celery_dlock.stores import open_store
+from celery_dlock.stores.base import Claim
 from harness.processes import ask, until
 from harness.proxy import Proxy
 from harness.servers import ZooKeeper
@@ -67,12 +68,17 @@ def test_workers_that_outlive_a_wipe_grant_nothing_until_the_holder_has_stopped(
         assert site.most_at_once() == 1
 
 
-def test_a_session_outlives_a_request_that_is_never_answered(zookeeper_server):
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_a_session_outlives_a_request_that_is_never_answered(zookeeper_server, is_awaited):
     with closing(open_store(zookeeper_server.url, {}, "skipped", 10)) as store:
         owner, _ = take(store)
-        connection = store._client._connection
+        assert store.read("k").holders
+        connection = store._session.client._connection
         write = connection._write
         connection._write = lambda *_: setattr(connection, "_write", write)
-        store._client.exists_async("/")
+        if is_awaited:
+            assert store.write("k", [Claim("c", "v", 30)])
+        else:
+            store._session.client.exists_async("/")
         assert [holder.owner for holder in store.read("k").holders] == [owner]
         assert store.renew([("k", owner)]) == {owner: True}

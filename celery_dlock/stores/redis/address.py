@@ -34,7 +34,7 @@ def connection_arguments(url: str, options: Mapping[str, Any], timeout: float) -
         arguments = {**options, **parsed}
         if plain != "unix":
             if "@" in "".join(urlsplit(url)[2::2]):
-                raise ValueError  # A / or # in the password: the rest would pass for the address.
+                raise ValueError  # A / or # in the password: the rest would be taken for the host.
             arguments.setdefault("host", "localhost")
             arguments.setdefault("port", 26379 if "sentinel" in words else 6379)
             arguments["db"] = int(urlsplit(url).path.strip("/") or arguments.get("db", 0))
@@ -60,7 +60,7 @@ def completed(given: Mapping[str, Any], timeout: float) -> dict[str, Any]:
         if not arguments.get(name):
             arguments.pop(name, None)
     if provider := arguments.get("credential_provider"):
-        # As in kombu, a provider takes the place of any user and password in the URL.
+        # As in kombu, a provider replaces any user and password in the URL.
         arguments.pop("username", None)
         arguments.pop("password", None)
         if not isinstance(provider, _Credentials):

@@ -8,9 +8,17 @@ import redis
 from celery_dlock.errors import AccessDenied, ConfigurationError
 from celery_dlock.stores.redis.address import describe
 from celery_dlock.stores.redis.client import Client
+from celery_dlock.stores.redis.errors import (
+    OLDEST_VERSION,
+    TOO_OLD,
+    UnusableServer,
+    is_denial,
+    is_transient,
+    lacks,
+)
 from celery_dlock.stores.redis.layout import Space
-from celery_dlock.stores.redis.mistakes import OLDEST_VERSION, TOO_OLD, UnusableServer, lacks
-from celery_dlock.stores.redis.replies import is_denial, may_pass
+from celery_dlock.stores.redis.link import Argument
+from celery_dlock.stores.redis.replicas import field
 from celery_dlock.stores.redis.server import Server
 
 # With as many arguments as the server's check of permissions insists on.
@@ -29,14 +37,14 @@ def check_up(client: Client) -> list[str]:
             _check_commands(client, space)
             found += client.on(space, _eviction) + client.on(space, _replication)
     except UnusableServer as error:
-        # As an outage, it would let a worker start.
+        # UnusableServer also counts as an outage, which would let a worker start.
         raise ConfigurationError(*error.args) from None
     return list(dict.fromkeys(found))
 
 
 def _check_version(client: Client, space: Space) -> None:
     """Valkey and others give the version of Redis that they match. Some services give none."""
-    text = client.on(space, _shown, "server").get("redis_version", "")
+    text = field(client.on(space, _if_offered, "INFO", "server"), "redis_version")
     if (version := re.match(r"(\d+)\.(\d+)", text)) and (
         tuple(map(int, version.groups())) < OLDEST_VERSION
     ):
@@ -45,14 +53,16 @@ def _check_version(client: Client, space: Space) -> None:
 
 def _check_commands(client: Client, space: Space) -> None:
     """A missing command or permission would otherwise show later, as an outage that never ends."""
-    channel, keys = client.layout.channel("inbox"), [space.token, space.hash("k")]
+    channel, keys = client.layout.channel("inbox"), [space.index, space.token, space.hash("k")]
     commands = [
         *([name, space.hash("k"), *args] for name, *args in map(str.split, KEY_COMMANDS)),
         ["PUBLISH", channel, "rank"],
         ["SUBSCRIBE", channel],
         *map(str.split, OTHER_COMMANDS),
     ]
-    refused, missing = client.script("permitted", space, keys, list(map(json.dumps, commands)))
+    refused, missing = client.on(
+        space, Server.script, "permitted", keys, [*map(json.dumps, commands)]
+    )
     if refused:
         raise AccessDenied(
             f"Redis at {client.address} does not let this user run {', '.join(refused)} on "
@@ -62,39 +72,25 @@ def _check_commands(client: Client, space: Space) -> None:
         raise client.refusal(lacks(*needed))
 
 
-def _is_withheld(error: redis.ResponseError) -> bool:
-    """Services word it in many ways that they do not offer a command."""
-    return not is_denial(error) and not may_pass(error)
-
-
-def _shown(server: Server, section: str) -> dict[str, str]:
+def _if_offered(server: Server, *command: Argument) -> str:
+    """The reply as text, or nothing if a service withholds the command. They word that freely."""
     try:
-        return server.info(section)
+        return str(server.command(*command))
     except redis.ResponseError as error:
-        if _is_withheld(error):
-            return {}
-        raise
-
-
-def _has_wait(server: Server) -> bool:
-    try:
-        server.command("WAIT", 0, 1)
-    except redis.ResponseError as error:
-        if _is_withheld(error):
-            return False
-        raise
-    return True
+        if is_denial(error) or is_transient(error):
+            raise
+        return ""
 
 
 def _eviction(server: Server) -> list[str]:
-    found, memory = [], _shown(server, "memory")
-    where, policy = describe(server.arguments), memory.get("maxmemory_policy", "")
+    found, memory = [], _if_offered(server, "INFO", "memory")
+    where, policy = describe(server.arguments), field(memory, "maxmemory_policy")
     if policy.startswith("allkeys"):
         found.append(
             f"Redis at {where} has maxmemory-policy {policy}, which can evict a held lock. "
             "Use noeviction."
         )
-    elif policy.startswith("volatile") and memory.get("maxmemory") != "0":
+    elif policy.startswith("volatile") and field(memory, "maxmemory") != "0":
         found.append(
             f"Redis at {where} has maxmemory-policy {policy}. Held locks are safe, but a full "
             "server evicts claims, so a duplicate may run after its original. Use noeviction."
@@ -104,9 +100,9 @@ def _eviction(server: Server) -> list[str]:
 
 def _replication(server: Server) -> list[str]:
     where, replication = describe(server.arguments), server.info("replication")
-    if replication.get("connected_slaves", "0") == "0":
+    if field(replication, "connected_slaves") in ("", "0"):
         return []
-    if not _has_wait(server):
+    if not _if_offered(server, "WAIT", 0, 1):
         return [
             f"Redis at {where} has replicas but no WAIT command, so a grant counts before they "
             "have it, and a failover can forget the latest holds. Fence what must not run twice."

@@ -1,6 +1,6 @@
-"""Reaches the server of a space: again if the link was stale or silent, or during a failover."""
+"""Finds the server of a space, and retries after a stale connection or during a failover."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
@@ -8,10 +8,9 @@ from typing import Any
 import redis
 
 from celery_dlock.errors import AccessDenied, StoreUnavailable
-from celery_dlock.stores.redis import BORROWED_PREFIX, mistakes, replies
+from celery_dlock.stores.redis import BORROWED_PREFIX, errors
 from celery_dlock.stores.redis.layout import Layout, Space
 from celery_dlock.stores.redis.limit import ConnectionLimit
-from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.server import Server
 from celery_dlock.stores.redis.topology import Cluster, topology_of
 
@@ -20,22 +19,22 @@ MOVED_AFTER = 3600
 
 
 class Client:
-    """The one place where redis-py's errors become ours."""
+    """Only here do redis-py's errors become ours."""
 
-    def __init__(self, url: str, options: Mapping[str, Any], prefix: str, patience: float) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], prefix: str, max_wait: float) -> None:
         options = dict(options)
         self._borrowed_prefix: str = options.pop(BORROWED_PREFIX, "")
-        self._patience = patience
-        self._topology = topology_of(url, options, timeout=patience)
-        self._limit = ConnectionLimit(alive_for=patience / 2)
-        self.layout = Layout(prefix, self._topology.buckets)
+        self._max_wait = max_wait
+        self._topology = topology_of(url, options, timeout=max_wait)
+        self._limit = ConnectionLimit(alive_for=max_wait / 2)
+        self.layout = Layout(prefix, self._topology.hash_tags)
         self.address = f"{url.partition('://')[0].lower()}://{self._topology.address}"
 
-    def on(self, space: Space, use: Callable[..., Any], *args: object, patience: float = 0) -> Any:
-        """`use(server, *args)`."""
+    def on(self, space: Space, use: Callable[..., Any], *args: object, max_wait: float = 0) -> Any:
+        """Call `use(server, *args)`, and retry for up to `max_wait` seconds."""
         if (borrowed := self._borrowed_prefix) and use is not _last_grant:
-            self._refuse_to_leave(borrowed, patience)
-        give_up, tries = monotonic() + (patience or self._patience), 0
+            self._check_prefix_is_kept(borrowed, max_wait)
+        give_up, tries = monotonic() + (max_wait or self._max_wait), 0
         while True:
             server = None
             try:
@@ -45,7 +44,7 @@ class Client:
                         reply = use(server, *args)
                 else:
                     reply = use(server, *args)
-                # Merely finding the server is no sign of its life.
+                # Merely looking the server up does not show that it is alive.
                 if reply is not server:
                     self._limit.answered[server] = monotonic()
                 return reply
@@ -54,50 +53,44 @@ class Client:
                 # At the limit, a connection that we close is taken by another client.
                 if not (is_at_limit := server and self._limit.notice(server, error)):
                     self._topology.forget()
-                if not (is_at_limit or self._may_pass(error, tries)) or monotonic() >= give_up:
+                if (
+                    not (is_at_limit or self._is_worth_retrying(error, tries))
+                    or monotonic() >= give_up
+                ):
                     raise self._translate(error, server) from None
             sleep(FAILOVER_PAUSE if tries > 1 else 0)
 
-    def _may_pass(self, error: Exception, tries: int) -> bool:
-        if replies.is_denial(error) or not replies.may_pass(error):
+    def _is_worth_retrying(self, error: Exception, tries: int) -> bool:
+        if errors.is_denial(error) or not errors.is_transient(error):
             return False
         if self._topology.fails_over:
-            return not mistakes.remedy_for(error, None)
+            return not errors.remedy_for(error, None)
         # A managed service demotes its primary some seconds before its name points to the next.
-        return tries == 1 or isinstance(error, redis.TimeoutError) or replies.is_read_only(error)
+        return tries == 1 or isinstance(error, redis.TimeoutError) or errors.is_read_only(error)
 
     def _translate(self, error: Exception, server: Server | None) -> StoreUnavailable:
-        if replies.is_denial(error):
+        if errors.is_denial(error):
             return AccessDenied(f"Redis at {self.address}: {error}")
-        remedy = mistakes.remedy_for(error, server)
+        remedy = errors.remedy_for(error, server)
         if not remedy and not self._topology.fails_over:
-            remedy = mistakes.remedy_for_one_server(error, self.layout.prefix)
+            remedy = errors.remedy_for_one_server(error, self.layout.prefix)
         if remedy:
             return self.refusal(remedy)
         return StoreUnavailable(f"Redis at {self.address}: {error}")
 
-    def refusal(self, remedy: str) -> mistakes.UnusableServer:
-        return mistakes.UnusableServer(f"Redis at {self.address} {remedy}")
+    def refusal(self, remedy: str) -> errors.UnusableServer:
+        return errors.UnusableServer(f"Redis at {self.address} {remedy}")
 
-    def script(
-        self,
-        name: str,
-        space: Space,
-        keys: Sequence[str],
-        args: Sequence[Argument],
-        replicated: bool = False,
-        patience: float = 0,
-    ) -> Any:
-        keys = (space.index, *keys)
-        return self.on(space, Server.script, name, keys, args, replicated, patience=patience)
+    def _check_prefix_is_kept(self, borrowed: str, max_wait: float) -> None:
+        """Refuse a new `dlock_url` that would move the app's locks to another prefix.
 
-    def _refuse_to_leave(self, borrowed: str, patience: float) -> None:
-        """The settings cannot tell which prefix the app's other processes use, but a token can."""
-        space = Layout(borrowed, self._topology.buckets).spaces[0]
+        Settings cannot tell which prefix its other processes use, but the last tokens can.
+        """
+        space = Layout(borrowed, self._topology.hash_tags).spaces[0]
         # A user that may not read under that prefix has not locked there.
         with suppress(AccessDenied):
             there, here = (
-                self.on(each, _last_grant, each, patience=patience)
+                self.on(each, _last_grant, each, max_wait=max_wait)
                 for each in (space, self.layout.spaces[0])
             )
             # An app that moved long ago has left its last token behind.
@@ -109,8 +102,8 @@ class Client:
                 )
         self._borrowed_prefix = ""
 
-    def server(self, space: Space) -> Server:
-        server: Server = self.on(space, lambda server: server)
+    def server(self, space: Space, max_wait: float = 0) -> Server:
+        server: Server = self.on(space, lambda server: server, max_wait=max_wait)
         return server
 
     def shard(self, space: Space) -> str:

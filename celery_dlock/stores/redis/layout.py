@@ -1,4 +1,4 @@
-"""The names of our things on Redis, and their forms. `lua/prelude.lua` describes the values."""
+"""The names of our Redis keys and channels. `lua/prelude.lua` describes the values."""
 
 import math
 import re
@@ -15,7 +15,7 @@ BATCH = 500
 
 
 class Space:
-    """The names that one script can use together: all of ours, or those of a cluster's bucket."""
+    """Redis keys that one script can use together: all of ours, or on a cluster one hash tag's."""
 
     def __init__(self, start: str) -> None:
         self._start = start
@@ -46,9 +46,9 @@ class Space:
 
 
 class Layout:
-    def __init__(self, prefix: str, buckets: Sequence[str]) -> None:
+    def __init__(self, prefix: str, hash_tags: Sequence[str]) -> None:
         self.prefix = prefix
-        self.spaces = [Space(f"{prefix}:{bucket}") for bucket in buckets]
+        self.spaces = [Space(f"{prefix}:{tag}") for tag in hash_tags]
         self.everyone = self.channel("all")
 
     def space(self, key: str) -> Space:
@@ -73,20 +73,20 @@ def milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def read_view(reply: Any, names: Iterable[str]) -> Snapshot:
-    """From what the prelude's `view` returns, for the claims of these names."""
+def read_snapshot(reply: Any, names: Iterable[str]) -> Snapshot:
+    """From what the prelude's `snapshot` returns, for the claims of these names."""
     now, fields, claims = reply
-    view = Snapshot([], [], {})
+    snapshot = Snapshot([], [], {})
     for field, value in sorted(zip(fields[::2], fields[1::2], strict=True)):
         deadline, token, since, label = value.split(" ", 3)
         if (left := (int(deadline) - now) / 1000) <= 0:
             continue
         if field[0] == "h":
             age = (now - int(since)) / 1000
-            view.holders.append(Holder(field[1:], label, int(token), age, left))
+            snapshot.holders.append(Holder(field[1:], label, int(token), age, left))
         else:
-            view.queue.append(label)
+            snapshot.queue.append(label)
     for name, value, ttl in zip(names, claims[::2], claims[1::2], strict=True):
         if value is not None:
-            view.claims[name] = Claim(name, value, max(ttl, 1) / 1000)
-    return view
+            snapshot.claims[name] = Claim(name, value, max(ttl, 1) / 1000)
+    return snapshot

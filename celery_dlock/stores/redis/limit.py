@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from time import monotonic
 
 from celery_dlock.compat import threads
-from celery_dlock.stores.redis.replies import is_from_connecting
+from celery_dlock.stores.redis.errors import is_from_connecting
 from celery_dlock.stores.redis.server import Server
 
 QUEUE_FOR = 1.0
@@ -16,7 +16,7 @@ QUEUE_FOR = 1.0
 class ConnectionLimit:
     """Notices such a server, and has callers use it one at a time for a while.
 
-    They go in the order of arrival, because busy threads would keep a renewal waiting for ever.
+    They go in the order of arrival, or busy threads could keep a renewal waiting for ever.
     """
 
     def __init__(self, alive_for: float) -> None:

@@ -1,5 +1,6 @@
-"""One connection to Redis. redis-py's client adds several times the cost of the round trip; its
-connections do not.
+"""One connection to Redis.
+
+It uses redis-py's connection directly, because its client costs several times the round trip.
 """
 
 import hashlib
@@ -10,10 +11,7 @@ from typing import Any
 from hiredis import pack_command
 from redis.exceptions import NoScriptError, ResponseError
 
-from celery_dlock.stores.redis.past import Past
-
-Argument = str | int | Past
-"""A `Past` can only be the last argument of a script."""
+Argument = str | int
 _COMMON = ("prelude", "epoch")
 
 
@@ -22,7 +20,7 @@ def _load(name: str) -> tuple[str, str]:
     return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), source
 
 
-# Read now: an import that a keeper's thread is in when the process forks stays locked in the child.
+# Read now: reading imports modules, and a fork during another thread's import hangs the child.
 _LUA = files(__package__) / "lua"
 _NAMES = [file.name.removesuffix(".lua") for file in _LUA.iterdir() if file.name.endswith(".lua")]
 _SCRIPTS = {name: _load(name) for name in _NAMES if name not in _COMMON}
@@ -34,16 +32,13 @@ class Link:
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         arguments = dict(arguments)
         self.connection = arguments.pop("connection_class")(**arguments)
+        self.is_open = False
         self.epoch: str | None = None
         """That of the server at the other end, once it has been asked."""
-        self._proven: set[str] = set()
-        """The scripts that have run on this connection, so that the server has them."""
+        self._loaded: set[str] = set()
+        """The scripts that have run on this connection, and which the server therefore has."""
         self._unread: list[Callable[[], object]] = []
-        """For each posted script, whom to tell that it has run."""
-
-    @property
-    def is_open(self) -> bool:
-        return self.connection._sock is not None
+        """For each posted script, what to call once it is known to have run."""
 
     def exchange(self, *command: Argument) -> Any:
         return self.pipeline(command)[0]
@@ -56,10 +51,10 @@ class Link:
                 self._read_posted()
             return [self.connection.read_response() for _ in commands]
         except NoScriptError:
-            self._proven.clear()
+            self._loaded.clear()
             raise
         except BaseException:
-            # An unread reply would pass for that of the next command.
+            # An unread reply would be taken for that of the next command.
             self.close()
             raise
 
@@ -69,14 +64,14 @@ class Link:
             (reply,) = self.pipeline(("EVALSHA", digest, len(keys), *keys, *args))
         except NoScriptError:
             reply = self.exchange("EVAL", source, len(keys), *keys, *args)
-        self._proven.add(name)
+        self._loaded.add(name)
         return reply
 
     def post(
         self, name: str, keys: Sequence[str], args: Sequence[Argument], then: Callable[[], object]
     ) -> None:
         """Send a script and leave its reply to the next exchange, which calls `then` if it ran."""
-        if name not in self._proven:
+        if name not in self._loaded:
             self.evaluate(name, keys, args)
             then()
             return
@@ -93,6 +88,9 @@ class Link:
             # As text: hiredis crashes if a signal's handler raises while it formats a number.
             words: Any = tuple(map(str, command))
             packed += pack_command(words)
+        if not self.is_open:
+            self.connection.connect()
+            self.is_open = True
         self.connection.send_packed_command([packed], check_health=False)
 
     def _read_posted(self) -> None:
@@ -100,12 +98,12 @@ class Link:
         try:
             self.connection.read_response()
         except ResponseError:
-            self._proven.clear()
+            self._loaded.clear()
         else:
             then()
 
     def close(self) -> None:
-        self.epoch = None
+        self.is_open, self.epoch = False, None
         self._unread.clear()
-        self._proven.clear()
+        self._loaded.clear()
         self.connection.disconnect()

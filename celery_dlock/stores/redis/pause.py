@@ -1,4 +1,4 @@
-"""A store that has lost its past grants nothing for a moment. A request waits for its end."""
+"""A store that has lost its data is closed: it grants nothing during a short pause."""
 
 from collections.abc import Callable
 from time import monotonic, sleep
@@ -19,11 +19,13 @@ class Closed(NamedTuple):
 
 
 def wait_out(
-    store: Store, ask: Callable[[AcquireRequest], Granted | Refused | Closed], bid: AcquireRequest
+    store: Store,
+    ask: Callable[[AcquireRequest], Granted | Refused | Closed],
+    request: AcquireRequest,
 ) -> Granted | Refused:
-    """Asks again during the pause too, so that a hold that comes back refuses the bid at once."""
+    """Keeps asking during the pause, so that a restored hold refuses the request at once."""
     give_up = 0.0
-    while isinstance(answer := ask(bid), Closed):
+    while isinstance(answer := ask(request), Closed):
         give_up = give_up or monotonic() + store.lease * LONGEST_WAIT
         if monotonic() > give_up:
             raise StoreUnavailable(f"{store.address} has lost data, and is waiting for holders.")

@@ -1,4 +1,4 @@
-"""Runs the scripts in `lua/`, each with what this process knows of the store's past."""
+"""Runs the scripts in `lua/`, each with what this process knows of the store's history."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -7,22 +7,24 @@ from typing import Any
 
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.stores.redis.client import Client
+from celery_dlock.stores.redis.history import History
 from celery_dlock.stores.redis.layout import Space
 from celery_dlock.stores.redis.link import Argument
-from celery_dlock.stores.redis.past import Past
 from celery_dlock.stores.redis.server import Server
 
 ONE_TRY = 0.001
 
 
 class Scripts:
-    def __init__(self, client: Client, lease: float, is_watched: bool) -> None:
+    def __init__(self, client: Client, lease: float, is_polled: bool) -> None:
         self._client = client
-        self.pasts = {
-            space: Past(f"{client.address} {space.mark}", client.layout.everyone, lease, is_watched)
+        self.histories = {
+            space: History(
+                f"{client.address} {space.mark}", client.layout.everyone, lease, is_polled
+            )
             for space in client.layout.spaces
         }
-        self._needs_greeting = len(self.pasts) > 1
+        self._must_visit = len(self.histories) > 1
         self._closed_until: dict[Server, float] = {}
 
     def run(
@@ -32,56 +34,46 @@ class Scripts:
         keys: Sequence[str],
         args: Sequence[Argument],
         replicated: bool = False,
-        patience: float = 0,
+        max_wait: float = 0,
+        then: Callable[[], object] | None = None,
     ) -> Any:
-        if self._needs_greeting:
-            self.greet()
-        keys, args = (*keys, space.token, space.mark), (*args, self.pasts[space])
-        return self._client.script(name, space, keys, args, replicated, patience)
+        """Adds the keys that every script takes. See `Server.script` for the rest."""
+        if self._must_visit and not then:
+            self.visit_spaces()
+        keys, history = (space.index, *keys, space.token, space.mark), self.histories[space]
+        return self._client.on(
+            space, Server.script, name, keys, args, history, replicated, then, max_wait=max_wait
+        )
 
-    def post(
-        self,
-        name: str,
-        space: Space,
-        keys: Sequence[str],
-        args: Sequence[Argument],
-        then: Callable[[], object],
-        patience: float,
-    ) -> None:
-        keys, args = (space.index, *keys, space.token, space.mark), (*args, self.pasts[space])
-        self._client.on(space, Server.post, name, keys, args, then, patience=patience)
-
-    def greet(self) -> None:
-        """Meet every space once, so that a loss is noticed also in one that we have not used."""
-        self._needs_greeting = False
-        if not any(past.epoch for past in self.pasts.values()):
-            self.is_closed(self.pasts, each=True)
-        self._needs_greeting = len(self.pasts) > 1 and not any(p.epoch for p in self.pasts.values())
+    def visit_spaces(self) -> None:
+        """Probe each space of a cluster, so that we notice a loss also in one we have not used."""
+        self._must_visit = False
+        if not any(past.epoch for past in self.histories.values()):
+            self.is_closed(self.histories, each=True)
+        self._must_visit = len(self.histories) > 1 and not any(
+            p.epoch for p in self.histories.values()
+        )
 
     def close_shard(self, space: Space, seconds: float) -> None:
-        """Start the pauses of a shard's other spaces now, or each would cost a caller its own."""
+        """Start the pause in all of a shard's spaces now, or each would delay a caller anew."""
         server = self._client.server(space)
-        if len(self.pasts) > 1 and monotonic() > self._closed_until.get(server, 0):
+        if len(self.histories) > 1 and monotonic() > self._closed_until.get(server, 0):
             self._closed_until[server] = monotonic() + seconds
             shard = self._client.shard(space)
-            self.is_closed([s for s in self.pasts if self._client.shard(s) == shard], each=True)
+            self.is_closed([s for s in self.histories if self._client.shard(s) == shard], each=True)
 
     def is_closed(self, spaces: Iterable[Space], each: bool = False) -> bool:
-        """Asks for one of the spaces of each server, or for `each`. Passes over silent servers."""
+        """Whether any is paused. Probes one space a server, or `each`. Skips silent servers."""
         found = False
         done: set[Server] = set()
         with suppress(StoreUnavailable):
             for space in spaces:
-                if (server := self._client.on(space, _itself, patience=ONE_TRY)) in done:
+                if (server := self._client.server(space, ONE_TRY)) in done:
                     continue
                 try:
-                    found |= self.run("probe", space, (), (), patience=ONE_TRY) > 0
+                    found |= self.run("probe", space, (), (), max_wait=ONE_TRY) > 0
                 except StoreUnavailable:
                     done.add(server)
                 if not each:
                     done.add(server)
         return found
-
-
-def _itself(server: Server) -> Server:
-    return server

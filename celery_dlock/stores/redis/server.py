@@ -1,6 +1,5 @@
 """One Redis primary: its connections, and its epoch."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
@@ -10,31 +9,35 @@ import redis
 
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.idle import Idle
+from celery_dlock.stores.redis.history import History
 from celery_dlock.stores.redis.link import Argument, Link
-from celery_dlock.stores.redis.past import Past
-from celery_dlock.stores.redis.replicas import Replicas, Vet, field
+from celery_dlock.stores.redis.replicas import FindCandidates, Replicas, field
 
-CENSUS_INTERVAL = 1.0
+RECOUNT_INTERVAL = 1.0
 
 
 class Server:
     def __init__(
-        self, arguments: Mapping[str, Any], patience: float = 0, vet: Vet | None = None
+        self,
+        arguments: Mapping[str, Any],
+        max_wait: float = 0,
+        find_candidates: FindCandidates | None = None,
     ) -> None:
-        """`patience` and `vet` are for the replicas."""
+        """`max_wait` bounds the wait for replicas, and `find_candidates` adds to them."""
         self.arguments = dict(arguments)
         self.run_id = ""
         """Made anew whenever the server starts."""
         self.epoch = ""
         """Changes when the server starts or is promoted, as either can lose writes."""
-        self._is_vetted = vet is not None
+        self._follows_sentinel = find_candidates is not None
         timeout = float(arguments["socket_timeout"])
-        self._replicas = Replicas(timeout, patience or timeout, vet)
+        self._replicas = Replicas(timeout, max_wait or timeout, find_candidates)
         # A failed link is kept too: a new one for each failure piles up as cyclic garbage.
         self._idle = Idle(partial(Link, self.arguments))
-        # Apart, because at the server's limit an idle link may be the only one for renewals.
+        # A subscription must not use up an idle link: at the server's limit of connections,
+        # that may be the only one left for renewals.
         self._listeners = Idle(partial(Link, self.arguments))
-        self._next_census = 0.0
+        self._next_recount = 0.0
         try:
             self._idle.keep(self._idle.take())
         except (TypeError, redis.DataError) as error:
@@ -48,33 +51,34 @@ class Server:
             self._idle.keep(link)
 
     def script(
-        self, name: str, keys: Sequence[str], args: Sequence[Argument], replicated: bool = False
+        self,
+        name: str,
+        keys: Sequence[str],
+        args: Sequence[Argument],
+        history: History | None = None,
+        replicated: bool = False,
+        then: Callable[[], object] | None = None,
     ) -> Any:
-        """With `replicated`, a reply counts only once the replicas have what the script wrote."""
+        """With `history`, the script first checks whether the server has lost data.
+
+        With `replicated`, a reply counts only once the replicas have what the script wrote.
+        With `then`, the reply is not awaited: see `Link.post`.
+        """
         link = self._idle.take()
         try:
-            is_due = (replicated or self._is_vetted) and monotonic() >= self._next_census
-            if is_due or link.epoch != self.epoch:
-                self._take_census(link)
-            awaited = replicated and self._replicas.are_awaited
-            epoch = link.epoch or ""
-            reply = link.evaluate(name, keys, _with_context(args, epoch, awaited))
+            counts_replicas = replicated or (self._follows_sentinel and not then)
+            if link.epoch != self.epoch or (counts_replicas and monotonic() >= self._next_recount):
+                self._refresh(link)
+            epoch, awaited = link.epoch or "", replicated and self._replicas.are_awaited
+            args = (*args, history.describe(epoch, awaited) if history else "")
+            if then:
+                return link.post(name, keys, args, then)
+            reply = link.evaluate(name, keys, args)
             if awaited:
                 self._replicas.await_writes(link)
-            if args and isinstance(past := args[-1], Past):
-                past.note_answer(epoch)
+            if history:
+                history.note_answer(epoch)
             return reply
-        finally:
-            self._idle.keep(link)
-
-    def post(
-        self, name: str, keys: Sequence[str], args: Sequence[Argument], then: Callable[[], object]
-    ) -> None:
-        link = self._idle.take()
-        try:
-            if link.epoch != self.epoch:
-                self._take_census(link)
-            link.post(name, keys, _with_context(args, link.epoch or "", False), then)
         finally:
             self._idle.keep(link)
 
@@ -89,7 +93,8 @@ class Server:
             raise
         return link.connection
 
-    def _take_census(self, link: Link) -> None:
+    def _refresh(self, link: Link) -> None:
+        """Count the replicas and learn the epoch."""
         if link.epoch == self.epoch:
             replication = link.exchange("INFO", "replication")
         else:
@@ -99,20 +104,13 @@ class Server:
         # Not the present replication id, which also changes when a first replica attaches.
         predecessor = field(replication, "master_replid2")
         link.epoch = self.epoch = f"{self.run_id[:12]}-{predecessor[:12]}"
-        self._next_census = monotonic() + CENSUS_INTERVAL
+        self._next_recount = monotonic() + RECOUNT_INTERVAL
 
-    def info(self, section: str) -> dict[str, str]:
-        return dict(re.findall(r"^(\w+):(.*?)\r?$", self.command("INFO", section), re.MULTILINE))
+    def info(self, section: str) -> str:
+        return str(self.command("INFO", section))
 
     def disconnect(self) -> None:
-        self._next_census = 0
+        self._next_recount = 0
         for link in self._idle.take_all():
             link.close()
             self._idle.keep(link)
-
-
-def _with_context(args: Sequence[Argument], epoch: str, awaited: bool) -> Sequence[Argument]:
-    """Ends a script's arguments with the one that `lua/epoch.lua` takes."""
-    if args and isinstance(past := args[-1], Past):
-        return (*args[:-1], ("1 " if awaited else "0 ") + past.describe(epoch))
-    return (*args, "")

@@ -1,4 +1,4 @@
-"""Holds, lines and claims on Redis, each change as one of the scripts in `lua/`."""
+"""The store on Redis. Each change is one of the scripts in `lua/`."""
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,15 +17,14 @@ from celery_dlock.stores.base import (
 )
 from celery_dlock.stores.redis.checkup import check_up
 from celery_dlock.stores.redis.client import Client
-from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_view
+from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_snapshot
 from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.pause import Closed, wait_out
-from celery_dlock.stores.redis.presence import Presence
 from celery_dlock.stores.redis.renewals import Renewals
+from celery_dlock.stores.redis.scan import scan
 from celery_dlock.stores.redis.scripts import Scripts
 from celery_dlock.stores.redis.server import Server
-from celery_dlock.stores.redis.subscription import Subscription
-from celery_dlock.stores.redis.survey import survey
+from celery_dlock.stores.redis.subscription import Presence, Subscription
 
 
 class RedisStore(Store):
@@ -35,23 +34,23 @@ class RedisStore(Store):
         options: Mapping[str, Any],
         prefix: str,
         lease: float,
-        is_watched: bool = True,
+        is_polled: bool = True,
     ) -> None:
-        """`is_watched`: whoever holds keys here asks `needs_renewal` between renewals."""
-        self._client = client = Client(url, options, prefix, patience=lease / 2)
-        self._scripts = Scripts(client, lease, is_watched)
+        """`is_polled`: whoever holds keys here asks `needs_renewal` between renewals."""
+        self._client = client = Client(url, options, prefix, max_wait=lease / 2)
+        self._scripts = Scripts(client, lease, is_polled)
         self._script, self._space = self._scripts.run, client.layout.space
         self.address, self.lease = client.address, lease
         self._lease_ms = milliseconds(lease)
-        # One thread renews and repeats releases, and must not linger on a dead shard.
-        self._keeper_patience = lease / (2 if len(client.layout.spaces) == 1 else 8)
-        self._renewals = Renewals(client, self._scripts, lease, self._keeper_patience)
+        # One thread renews all holds and repeats releases, so a dead shard must not keep it long.
+        self._short_wait = lease / (2 if len(client.layout.spaces) == 1 else 8)
+        self._renewals = Renewals(client, self._scripts, lease, self._short_wait)
         self._sweep_order = cycle(client.layout.spaces)
         self._presence = Presence(client)
         self._subscriptions: dict[str, Subscription] = {}
 
     def epoch(self, key: str) -> str:
-        return self._scripts.pasts[self._space(key)].epoch
+        return self._scripts.histories[self._space(key)].epoch
 
     def shard(self, key: str) -> str:
         return self._client.shard(self._space(key))
@@ -62,16 +61,18 @@ class RedisStore(Store):
     def is_present(self, name: str) -> bool:
         return self._presence.of(name)
 
-    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
-        return wait_out(self, self.try_acquire, bid)
+    def acquire(self, request: AcquireRequest) -> Granted | Refused:
+        return wait_out(self, self.try_acquire, request)
 
-    def try_acquire(self, bid: AcquireRequest) -> Granted | Refused | Closed:
-        key, owner, limit, label, rank, conditions, claims = bid
+    def try_acquire(self, request: AcquireRequest) -> Granted | Refused | Closed:
+        """As `acquire`, but does not wait while the store is closed."""
+        key, owner, limit, label, rank, conditions, claims = request
         space = self._space(key)
         keys = space.names(key, conditions)
         args: list[Argument] = [f"h{owner}", limit, self._lease_ms, label, rank, len(conditions)]
-        args += conditions.values()
         space.add_claims(keys, args, key, claims)
+        if any(conditions.values()):
+            args += conditions.values()
         reply = self._script("acquire", space, keys, args, replicated=True)
         if isinstance(reply, str):
             self._renewals.note_grant(owner, reply, label, limit)
@@ -79,7 +80,7 @@ class RedisStore(Store):
         if isinstance(reply, int):
             self._scripts.close_shard(space, reply / 1000)
             return Closed(reply / 1000)
-        return Refused(read_view(reply, conditions))
+        return Refused(read_snapshot(reply, conditions))
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         space = self._space(key)
@@ -97,15 +98,13 @@ class RedisStore(Store):
         args: list[Argument] = [f"h{owner}"]
         space.add_claims(keys, args, key, claims)
         self._renewals.note_release(owner)
-        if overdue := self._script(
-            "remove", space, keys, args, bool(claims), self._keeper_patience
-        ):
-            self._script("sweep", space, overdue, [0], patience=self._keeper_patience)
+        if overdue := self._script("remove", space, keys, args, bool(claims), self._short_wait):
+            self._script("sweep", space, overdue, [0], max_wait=self._short_wait)
 
     def post_release(self, key: str, owner: str, then: Callable[[], object]) -> None:
-        space, patience = self._space(key), self._keeper_patience
+        space, max_wait = self._space(key), self._short_wait
         self._renewals.note_release(owner)
-        self._scripts.post("remove", space, [space.hash(key)], [f"h{owner}"], then, patience)
+        self._script("remove", space, [space.hash(key)], [f"h{owner}"], False, max_wait, then)
 
     def adopt_token(self, key: str, owner: str, token: int) -> None:
         """Give a hold the token of another server, and make this one's later tokens higher."""
@@ -113,7 +112,7 @@ class RedisStore(Store):
         self._renewals.note_token(owner, token)
         self._script("adopt_token", space, [space.hash(key)], [owner, token])
 
-    def put_back(self, key: str, owner: str, label: str, token: int) -> None:
+    def restore(self, key: str, owner: str, label: str, token: int) -> None:
         """While this server is closed, give it a hold that other servers have granted."""
         self._renewals.note_grant(owner, str(token), label, limit=1)
         self._renewals.renew([(key, owner)])
@@ -122,11 +121,11 @@ class RedisStore(Store):
         seconds, microseconds = self._client.on(self._space(key), Server.command, "TIME")
         return int(seconds) * 1_000_000 + int(microseconds)
 
-    def enqueue(self, place: QueueEntry) -> float:
-        key, rank, limit, label, inbox = place
+    def enqueue(self, entry: QueueEntry) -> float:
+        key, rank, limit, label, inbox = entry
         space, channel = self._space(key), self._client.layout.channel(inbox)
         args: list[Argument] = [rank, limit, self._lease_ms, channel, label]
-        return float(self._script("stand", space, [space.hash(key)], args) / 1000)
+        return float(self._script("enqueue", space, [space.hash(key)], args) / 1000)
 
     def dequeue(self, key: str, rank: str) -> None:
         space = self._space(key)
@@ -136,9 +135,8 @@ class RedisStore(Store):
         if inbox not in self._subscriptions:
             channels = self._client.layout.channel(inbox), self._client.layout.everyone
             # A cluster passes each message to all its shards, so any that is up will do.
-            space, patience = random.choice(self._client.layout.spaces), self._keeper_patience
-            connection = self._client.on(space, Server.subscribe, *channels, patience=patience)
-            self._subscriptions[inbox] = Subscription(connection)
+            client, space = self._client, random.choice(self._client.layout.spaces)
+            self._subscriptions[inbox] = Subscription(client, space, channels, self._short_wait)
             return None
         if (ranks := self._subscriptions[inbox].receive(timeout)) is None:
             del self._subscriptions[inbox]
@@ -162,20 +160,20 @@ class RedisStore(Store):
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         space = self._space(key)
         reply = self._script("read", space, space.names(key, names), (), replicated=True)
-        return read_view(reply, names)
+        return read_snapshot(reply, names)
 
     def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
-        return survey(self._client, only)
+        return scan(self._client, only)
 
     def sweep(self) -> None:
-        space, patience = next(self._sweep_order), self.lease / 8
-        if overdue := self._script("sweep", space, [], [BATCH], patience=patience):
-            self._script("sweep", space, overdue, [0], patience=patience)
+        space, max_wait = next(self._sweep_order), self.lease / 8
+        if overdue := self._script("sweep", space, [], [BATCH], max_wait=max_wait):
+            self._script("sweep", space, overdue, [0], max_wait=max_wait)
 
     def weaknesses(self) -> list[str]:
         found = check_up(self._client)
-        # A worker asks this at its start, and so meets the store before it forks.
-        self._scripts.greet()
+        # A worker asks this at its start, so its children inherit the history of every space.
+        self._scripts.visit_spaces()
         return found
 
     @property

@@ -1,4 +1,8 @@
-"""Which server has a key: the only one, the one that Sentinel names, or a cluster's shard."""
+"""Which server has a key: the only one, the one that Sentinel names, or a cluster's shard.
+
+redis-py's own discovery will not do. It reports a refused password as a missing primary, and its
+list of replicas lacks the facts by which `Sentinel` notices a failover that is under way.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -12,10 +16,11 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.redis.address import completed, connection_arguments, describe
-from celery_dlock.stores.redis.replicas import Address, Vet
-from celery_dlock.stores.redis.replies import is_denial
+from celery_dlock.stores.redis.errors import is_denial
+from celery_dlock.stores.redis.replicas import Address, FindCandidates, field
 from celery_dlock.stores.redis.server import Server
 
+CLUSTER_TAGS = 64
 DISCOVERY_TIMEOUT = 1.0
 # Short tries leave time for a new connection, or for the successor of a silent primary.
 TRIES_IN_SILENCE = 4
@@ -26,14 +31,11 @@ _nodes_seen: dict[str, set[tuple[str, int]]] = {}
 """For each cluster. A forked child inherits them, and so does not depend on those in the URL."""
 
 
-class Lone:
-    """Keys fall into buckets. A bucket is the part of a name that decides where it lives."""
-
-    buckets = ("",)
+class SingleServer:
+    hash_tags = ("",)
     fails_over = False
 
-    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
-        arguments = connection_arguments(url, options, timeout)
+    def __init__(self, arguments: dict[str, Any], timeout: float) -> None:
         self.address = f"{describe(arguments)}/{arguments['db']}"
         self._server = Server(completed(arguments, timeout / TRIES_IN_SILENCE), timeout)
 
@@ -46,63 +48,66 @@ class Lone:
 
 
 class _Discovered:
-    """Primaries whose addresses are learned by asking the first of several nodes to answer."""
+    """Primaries whose addresses are learned from whichever seed node answers."""
 
     fails_over = True
 
     def __init__(
-        self, arguments: dict[str, Any], guides: list[dict[str, Any]], timeout: float
+        self, arguments: dict[str, Any], seeds: list[dict[str, Any]], timeout: float
     ) -> None:
         self._arguments = completed(arguments, timeout / TRIES_IN_SILENCE)
         self._timeout = timeout
-        self._guides = [self._guide(guide) for guide in guides]
+        self._nodes: dict[str, Server] = {}
+        self._seeds = [self._node(seed) for seed in seeds]
         self._servers: dict[tuple[str, int], Server] = {}
-        self.address = ",".join(map(describe, guides))
+        self.address = ",".join(map(describe, seeds))
         Server(arguments)  # Refuses wrong options now, and not at the first discovery.
 
-    def _guide(self, arguments: Mapping[str, Any]) -> Server:
-        return Server(
-            completed(arguments, min(self._timeout / TRIES_IN_SILENCE, DISCOVERY_TIMEOUT))
-        )
+    def _node(self, arguments: Mapping[str, Any]) -> Server:
+        """Any server that we only ask about the topology, and so do not wait long for."""
+        if (where := describe(arguments)) not in self._nodes:
+            timeout = min(self._timeout / TRIES_IN_SILENCE, DISCOVERY_TIMEOUT)
+            self._nodes[where] = Server(completed(arguments, timeout))
+        return self._nodes[where]
 
     def _ask(self, *command: str) -> Any:
         problems: list[Exception] = []
-        for guide in list(self._guides):
+        for seed in list(self._seeds):
             try:
-                if (answer := guide.command(*command)) is not None:
-                    self._guides = [guide, *(other for other in self._guides if other is not guide)]
+                if (answer := seed.command(*command)) is not None:
+                    self._seeds = [seed, *(other for other in self._seeds if other is not seed)]
                     return answer
                 problems.insert(0, redis.ConnectionError(f"no node knows {command[-1]!r}"))
             except (redis.RedisError, OSError) as error:
                 problems.append(error)
         raise next(filter(is_denial, problems), problems[0])
 
-    def _server_at(self, host: str, port: int, vet: Vet | None = None) -> Server:
+    def _server_at(
+        self, host: str, port: int, find_candidates: FindCandidates | None = None
+    ) -> Server:
         if (host, port) not in self._servers:
             arguments = self._arguments | {"host": host, "port": port}
-            self._servers[host, port] = Server(arguments, self._timeout, vet)
+            self._servers[host, port] = Server(arguments, self._timeout, find_candidates)
         return self._servers[host, port]
 
     def forget(self) -> None:
-        for server in [*self._guides, *self._servers.values()]:
+        for server in [*self._nodes.values(), *self._servers.values()]:
             server.disconnect()
 
 
 class Sentinel(_Discovered):
-    buckets = ("",)
+    hash_tags = ("",)
 
-    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
-        nodes = [connection_arguments(part, options, timeout) for part in url.split(";") if part]
+    def __init__(self, nodes: list[dict[str, Any]], timeout: float) -> None:
         arguments = dict(nodes[0])
         self._name = arguments.pop("master_name", None)
         if not self._name:
             raise ConfigurationError("Sentinel needs dlock_options = {'master_name': ...}.")
         login = arguments.pop("sentinel_kwargs", None) or {}
-        guides = [{**login, "host": node["host"], "port": node["port"]} for node in nodes]
-        super().__init__(arguments, guides, timeout)
+        seeds = [{**login, "host": node["host"], "port": node["port"]} for node in nodes]
+        super().__init__(arguments, seeds, timeout)
         self.address += f"/{arguments['db']} ({self._name})"
         self._primary: Server | None = None
-        self._replicas: dict[Address, Server] = {}
         self._ask_again_at = 0.0
 
     def server(self, name: str) -> Server:
@@ -110,12 +115,14 @@ class Sentinel(_Discovered):
 
     def _discover(self) -> Server:
         host, port = self._ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._name)
-        vet = partial(self._vet, (host, port))
-        primary = self._primary = self._server_at(host, int(port), vet)
+        find_candidates = partial(self._find_candidates, (host, port))
+        primary = self._primary = self._server_at(host, int(port), find_candidates)
         return primary
 
-    def _vet(self, address: Address, online: set[Address], replication_id: str) -> set[Address]:
-        """A replaced primary goes on taking writes until Sentinel gets round to demoting it.
+    def _find_candidates(
+        self, address: Address, online: set[Address], primary_id: str
+    ) -> set[Address]:
+        """A replaced primary goes on taking writes until Sentinel demotes it.
 
         Sentinel lists a promoted replica until it names it as the primary. So the old primary
         is made to wait for that replica's acknowledgement, which never comes.
@@ -132,7 +139,7 @@ class Sentinel(_Discovered):
             others = {at: r for at, r in replicas.items() if at not in online and _is_up(r)}
             absent = {at for at, replica in others.items() if _follows(replica, address)}
             absent = _without_aliases(absent, online - replicas.keys())
-            absent |= {at for at in others.keys() - absent if self._succeeds(at, replication_id)}
+            absent |= {at for at in others.keys() - absent if self._was_promoted(at, primary_id)}
         except (redis.RedisError, OSError) as error:
             if is_denial(error):
                 raise
@@ -142,21 +149,17 @@ class Sentinel(_Discovered):
             raise redis.ConnectionError("Sentinel has chosen another primary")
         return absent
 
-    def _succeeds(self, address: Address, replication_id: str) -> bool:
+    def _was_promoted(self, address: Address, primary_id: str) -> bool:
         """Asks the replica itself, because what Sentinel says of it can be ten seconds old."""
-        if address not in self._replicas:
-            where = {"host": address[0], "port": int(address[1])}
-            self._replicas[address] = self._guide(self._arguments | where)
+        replica = self._node(self._arguments | {"host": address[0], "port": int(address[1])})
         try:
-            info = self._replicas[address].info("replication")
+            info = replica.info("replication")
         except (redis.ResponseError, redis.AuthenticationError):
             return False
-        return info.get("master_replid2") == replication_id
+        return field(info, "master_replid2") == primary_id
 
     def forget(self) -> None:
         self._primary = None
-        for replica in list(self._replicas.values()):
-            replica.disconnect()
         super().forget()
 
 
@@ -178,15 +181,12 @@ def _without_aliases(absent: set[Address], unlisted: set[Address]) -> set[Addres
 
 
 class Cluster(_Discovered):
-    BUCKETS = 64
-
-    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
-        nodes = [connection_arguments(part, options, timeout) for part in url.split(";") if part]
+    def __init__(self, nodes: list[dict[str, Any]], timeout: float) -> None:
         super().__init__(nodes[0], nodes, timeout)
-        self.buckets = tuple(_evenly_spread_tags(self.BUCKETS))
+        self.hash_tags = tuple(_evenly_spread_tags(CLUSTER_TAGS))
         self._slots: list[tuple[int, int, Server]] = []
         self._is_stale = True
-        self._add_guides(_nodes_seen.get(self.address, ()))
+        self._add_seeds(_nodes_seen.get(self.address, ()))
 
     def server(self, name: str) -> Server:
         if self._is_stale:
@@ -205,17 +205,16 @@ class Cluster(_Discovered):
     def _discover(self) -> None:
         slots, seen = [], set()
         for first, last, *nodes in self._ask("CLUSTER", "SLOTS"):
-            places = [(node[0] or self._guides[0].arguments["host"], node[1]) for node in nodes]
-            slots.append((first, last, self._server_at(*places[0])))
-            seen.update(places)
-        self._add_guides(seen)
+            addresses = [(node[0] or self._seeds[0].arguments["host"], node[1]) for node in nodes]
+            slots.append((first, last, self._server_at(*addresses[0])))
+            seen.update(addresses)
+        self._add_seeds(seen)
         self._slots, self._is_stale, _nodes_seen[self.address] = slots, False, seen
 
-    def _add_guides(self, nodes: Iterable[tuple[str, int]]) -> None:
+    def _add_seeds(self, nodes: Iterable[tuple[str, int]]) -> None:
         """The nodes in the URL may all be gone one day."""
-        known = {(guide.arguments["host"], guide.arguments["port"]) for guide in self._guides}
-        for host, port in set(nodes) - known:
-            self._guides.append(self._guide(self._arguments | {"host": host, "port": port}))
+        more = [self._node(self._arguments | {"host": host, "port": port}) for host, port in nodes]
+        self._seeds = list(dict.fromkeys(self._seeds + more))
 
     def forget(self) -> None:
         self._is_stale = True
@@ -233,10 +232,11 @@ def _evenly_spread_tags(number: int) -> list[str]:
     return [tags[share] for share in range(number)]
 
 
-Topology = Lone | Sentinel | Cluster
-
-
-def topology_of(url: str, options: Mapping[str, Any], timeout: float) -> Topology:
+def topology_of(
+    url: str, options: Mapping[str, Any], timeout: float
+) -> SingleServer | Sentinel | Cluster:
     scheme = url.partition("://")[0].lower()
-    kind = Sentinel if scheme == "sentinel" else Cluster if "cluster" in scheme else Lone
-    return kind(url, options, timeout)
+    if scheme != "sentinel" and "cluster" not in scheme:
+        return SingleServer(connection_arguments(url, options, timeout), timeout)
+    nodes = [connection_arguments(part, options, timeout) for part in url.split(";") if part]
+    return (Sentinel if scheme == "sentinel" else Cluster)(nodes, timeout)

@@ -15,11 +15,11 @@ T = TypeVar("T")
 Answers = dict["Member", T]
 
 STRAGGLER_GRACE = 0.05
-ROLL_CALL_GRACE = 2.0
+ASK_ALL_GRACE = 2.0
 
 
 class Member:
-    """One server. A thread of its own keeps calls in order, so that an undo follows its bid."""
+    """One server. A thread of its own keeps calls in order, so no undo overtakes its vote."""
 
     def __init__(self, store: RedisStore) -> None:
         self.store = store
@@ -58,15 +58,15 @@ class Member:
 
 
 class Quorum:
-    def __init__(self, stores: Sequence[RedisStore], patience: float) -> None:
+    def __init__(self, stores: Sequence[RedisStore], max_wait: float) -> None:
         self.members = [Member(store) for store in stores]
         self.majority = len(stores) // 2 + 1
         self.address = "redlock+" + ";".join(store.address for store in stores)
-        self._patience = patience
+        self._max_wait = max_wait
 
-    def roll_call(self, call: Callable[[RedisStore], T]) -> Answers[T]:
+    def ask_all(self, call: Callable[[RedisStore], T]) -> Answers[T]:
         """Off the hot path, a server that is merely slow is worth waiting for."""
-        return self.ask(call, lambda answers: False, ROLL_CALL_GRACE)
+        return self.ask(call, lambda answers: False, ASK_ALL_GRACE)
 
     def ask(
         self,
@@ -90,7 +90,7 @@ class Quorum:
             member.submit(partial(call_one, member))
         answers: Answers[T] = {}
         errors: list[StoreUnavailable] = []
-        silent, give_up = set(self.members), monotonic() + self._patience
+        silent, give_up = set(self.members), monotonic() + self._max_wait
         while len(answers) + len(silent) >= self.majority and silent:
             if len(answers) >= self.majority:
                 if settled(answers) or all(member.busy_for > grace for member in silent):

@@ -1,4 +1,4 @@
-"""Holds, lines and claims that count if a majority of the servers has them."""
+"""Holds, wait queues and claims that count if a majority of the servers has them."""
 
 import math
 import random
@@ -39,7 +39,7 @@ class RedlockStore(Store):
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
         urls = [part.strip() for part in url[len("redlock+") :].split(";") if part.strip()]
-        stores = [RedisStore(part, options, prefix, lease, is_watched=False) for part in urls]
+        stores = [RedisStore(part, options, prefix, lease, is_polled=False) for part in urls]
         servers = {store.address.partition("://")[2].rpartition("/")[0] for store in stores}
         if len(servers) < max(3, len(urls)):
             raise ConfigurationError(
@@ -47,7 +47,7 @@ class RedlockStore(Store):
                 "dlock_url = 'redlock+redis://a;redis://b;redis://c'."
             )
         self.lease = lease * (1 - DRIFT)
-        self._quorum = quorum = Quorum(stores, patience=self.lease / 2)
+        self._quorum = quorum = Quorum(stores, max_wait=self.lease / 2)
         self._ask, self._members, self._majority = quorum.ask, quorum.members, quorum.majority
         self.address = quorum.address
         self._held: dict[str, tuple[str, int]] = {}
@@ -63,35 +63,37 @@ class RedlockStore(Store):
                 "For a limit above 1, use one Redis, Sentinel, Cluster or ZooKeeper."
             )
 
-    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
-        self.check_limit(bid.limit)
-        return wait_out(self, self._try_acquire, bid)
+    def acquire(self, request: AcquireRequest) -> Granted | Refused:
+        self.check_limit(request.limit)
+        return wait_out(self, self._try_acquire, request)
 
-    def _try_acquire(self, bid: AcquireRequest) -> Granted | Refused | Closed:
+    def _try_acquire(self, request: AcquireRequest) -> Granted | Refused | Closed:
         give_up = monotonic() + self.lease / 2
         for attempt in range(SPLIT_VOTE_TRIES):
             answer: Granted | Refused | Closed | None = None
             try:
-                answer = self._vote(bid, give_up)
+                answer = self._vote(request, give_up)
             finally:
                 if not isinstance(answer, Granted):
-                    self._undo(bid)
+                    self._undo(request)
             if not isinstance(answer, Refused):
                 return answer
             holders, queue, claims = answer.snapshot
-            if holders or queue or bid.is_refused_by(claims):
+            # With nothing in the way, rivals have split the vote.
+            if holders or queue or request.is_refused_by(claims):
                 return answer
             sleep(random.uniform(0, SPLIT_VOTE_PAUSE * 2**attempt))
         return Refused(Snapshot([], [], claims))
 
-    def _vote(self, bid: AcquireRequest, give_up: float) -> Granted | Refused | Closed:
+    def _vote(self, request: AcquireRequest, give_up: float) -> Granted | Refused | Closed:
         granted: set[RedisStore] = set()
 
         def vote(store: RedisStore) -> Granted | Refused | Closed:
-            if isinstance(answer := store.try_acquire(bid._replace(claims=())), Granted):
+            if isinstance(answer := store.try_acquire(request._replace(claims=())), Granted):
                 granted.add(store)
             return answer
 
+        # The first vote waits for slow servers too, so that two names of one server are noticed.
         if self._has_voted:
             answers = self._ask(vote, lambda answers: len(_tokens(answers)) >= self._majority)
         else:
@@ -107,14 +109,14 @@ class RedlockStore(Store):
 
         def confirm(store: RedisStore) -> None:
             if store not in granted:
-                self._spread(store, bid.key, bid.owner)
+                self._copy_hold(store, request.key, request.owner)
             # The next majority shares a server with this one, so its token will be higher.
-            store.adopt_token(bid.key, bid.owner, token)
-            if bid.claims:
-                store.write(bid.key, bid.claims)
+            store.adopt_token(request.key, request.owner, token)
+            if request.claims:
+                store.write(request.key, request.claims)
 
         token = max(tokens)
-        self._held[bid.owner] = (bid.label, token)
+        self._held[request.owner] = (request.label, token)
         self._ask(confirm)
         if monotonic() > give_up:
             raise StoreUnavailable(f"A majority of {self.address} took over half the lease.")
@@ -124,19 +126,18 @@ class RedlockStore(Store):
         """Two names of one server would make a majority that one failure can take away."""
         first_named: dict[str, RedisStore] = {}
         for store in (member.store for member in members):
-            # Some services show none, or the same stand-in for every server.
-            if (run_id := store.run_id).strip("0") and first_named.setdefault(
-                run_id, store
-            ) != store:
+            # Some services show none, or the same dummy value for every server.
+            run_id = store.run_id
+            if run_id.strip("0") and first_named.setdefault(run_id, store) != store:
                 raise ConfigurationError(
                     f"{first_named[run_id].address} and {store.address} are one server. "
                     "Redlock needs three or more different servers in dlock_url."
                 )
 
-    def _undo(self, bid: AcquireRequest) -> None:
-        self._held.pop(bid.owner, None)
+    def _undo(self, request: AcquireRequest) -> None:
+        self._held.pop(request.owner, None)
         for member in self._members:
-            member.submit(partial(member.store.release, bid.key, bid.owner))
+            member.submit(partial(member.store.release, request.key, request.owner))
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         if held := self._held.get(owner):
@@ -155,10 +156,10 @@ class RedlockStore(Store):
                 held[owner] = True
                 for member, answer in answers.items():
                     if answer.get(owner) is False:
-                        member.submit(partial(self._spread, member.store, key, owner))
+                        member.submit(partial(self._copy_hold, member.store, key, owner))
         return held
 
-    def _spread(self, store: RedisStore, key: str, owner: str) -> None:
+    def _copy_hold(self, store: RedisStore, key: str, owner: str) -> None:
         """Put a hold on a server that missed it, so that it outlives the loss of another."""
         if held := self._held.get(owner):
             label, token = held
@@ -166,7 +167,7 @@ class RedlockStore(Store):
             if isinstance(answer, Granted):
                 store.adopt_token(key, owner, token)
             elif isinstance(answer, Closed):
-                store.put_back(key, owner, label, token)
+                store.restore(key, owner, label, token)
 
     def release(self, key: str, owner: str, claims: Sequence[Claim] = ()) -> None:
         self._held.pop(owner, None)
@@ -178,9 +179,9 @@ class RedlockStore(Store):
     def ticket(self, key: str = "") -> int:
         return max(self._ask(RedisStore.ticket).values())
 
-    def enqueue(self, place: QueueEntry) -> float:
+    def enqueue(self, entry: QueueEntry) -> float:
         answers = self._ask(
-            lambda store: store.enqueue(place),
+            lambda store: store.enqueue(entry),
             lambda answers: list(answers.values()).count(0) >= self._majority,
         )
         return sorted(answers.values())[self._majority - 1]
@@ -223,16 +224,16 @@ class RedlockStore(Store):
         return False
 
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
-        views = self._ask(lambda store: store.read(key, names), lambda answers: False)
-        return self._merge(list(views.values()), claim_votes=self._majority)
+        snapshots = self._ask(lambda store: store.read(key, names), lambda answers: False)
+        return self._merge(list(snapshots.values()), claim_votes=self._majority)
 
     def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
-        views = defaultdict(list)
-        for member in self._quorum.roll_call(RedisStore.ticket):
-            for key, view in member.store.scan(only):
-                views[key].append(view)
-        merged = ((key, self._merge(seen)) for key, seen in views.items())
-        return ((key, view) for key, view in merged if any(view))
+        snapshots = defaultdict(list)
+        for member in self._quorum.ask_all(RedisStore.ticket):
+            for key, snapshot in member.store.scan(only):
+                snapshots[key].append(snapshot)
+        merged = ((key, self._merge(seen)) for key, seen in snapshots.items())
+        return ((key, snapshot) for key, snapshot in merged if any(snapshot))
 
     def sweep(self) -> None:
         self._ask(RedisStore.sweep)
@@ -247,7 +248,7 @@ class RedlockStore(Store):
                 denials.append(denial)
                 raise
 
-        answers = self._quorum.roll_call(inspect)
+        answers = self._quorum.ask_all(inspect)
         if denials:
             # The others would hide it until the day that one of them fails.
             raise denials[0]
@@ -261,24 +262,24 @@ class RedlockStore(Store):
 
     def close(self) -> None:
         self._listening.clear()
-        self._inboxes.unsettle()
+        self._inboxes.wake_all()
         for member in self._members:
             member.close()
 
-    def _merge(self, views: list[Snapshot], claim_votes: int = 1) -> Snapshot:
+    def _merge(self, snapshots: list[Snapshot], claim_votes: int = 1) -> Snapshot:
         """A holder counts if a majority has it: one with fewer votes is about to back out."""
-        owners = Counter(holder.owner for view in views for holder in view.holders)
+        owners = Counter(holder.owner for snapshot in snapshots for holder in snapshot.holders)
         # The lowest token wins: a late server's own is higher until it adopts the agreed one.
-        copies = [holder for view in views for holder in view.holders]
+        copies = [holder for snapshot in snapshots for holder in snapshot.holders]
         copies.sort(key=lambda holder: -(holder.token or math.inf))
         holders = {h.owner: h for h in copies if owners[h.owner] >= self._majority}
         # Votes go to values: a server that was away has an old value under the same name.
-        seen = [claim for view in views for claim in view.claims.values()]
+        seen = [claim for snapshot in snapshots for claim in snapshot.claims.values()]
         votes = Counter(claim[:2] for claim in seen)
         seen.sort(key=lambda claim: votes[claim[:2]])
         claims = {claim.name: claim for claim in seen if votes[claim[:2]] >= claim_votes}
-        line = max((view.queue for view in views), key=len, default=[])
-        return Snapshot(list(holders.values()), line, claims)
+        queue = max((snapshot.queue for snapshot in snapshots), key=len, default=[])
+        return Snapshot(list(holders.values()), queue, claims)
 
 
 def _tokens(answers: Answers[Granted | Refused | Closed]) -> list[int]:

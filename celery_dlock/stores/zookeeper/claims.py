@@ -17,7 +17,7 @@ from celery_dlock.stores.zookeeper.pins import Pins
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 
 BUCKETS = 256
-_OVERTAKEN = (
+_LOST_RACE = (
     exceptions.NodeExistsError,
     exceptions.NoNodeError,
     exceptions.BadVersionError,
@@ -33,10 +33,6 @@ def whose(path: str) -> tuple[str, str]:
 
 def _data(claim: Claim) -> bytes:
     return f"{math.ceil(claim.ttl * 1000)} {claim.value}".encode()
-
-
-def _value(node: Any) -> str:
-    return str(node[0].decode().partition(" ")[2])
 
 
 class Claims:
@@ -107,7 +103,7 @@ class Claims:
         new |= {path for path, value in conditions.items() if value == ABSENT}
         with closing(Pins(session)) as pins:
             for path in endings | {path for path, value in conditions.items() if value != ABSENT}:
-                pins.place(path)
+                pins.add(path)
             requests = {path: client.get_async(path) for path in {*conditions, *changes}}
             buckets = {bucket: client.exists_async(bucket) for bucket in set(map(parent, new))}
             held = client.exists_async(hold) if hold else None
@@ -136,14 +132,14 @@ class Claims:
         try:
             if transaction.operations:
                 self._session.results(transaction.commit_async())
-        except _OVERTAKEN as error:
+        except _LOST_RACE as error:
             if isinstance(error, exceptions.NoNodeError):
                 self._session.ensure(self.folder)
             raise Conflict from None
 
     def inspect(self, paths: Sequence[str]) -> list[tuple[str, Claim]]:
-        """The live claims among these nodes, with their keys. Lapsed ones are removed."""
-        session, live, lapsed = self._session, [], {}
+        """The live claims among these nodes, with their keys. Expired ones are removed."""
+        session, live, expired = self._session, [], {}
         with closing(Pins(session)) as pins:
             for path, request in [(path, session.client.get_async(path)) for path in paths]:
                 name, key = whose(path)
@@ -154,19 +150,19 @@ class Claims:
                     for pin in pins.of_others(path, node[1]):
                         session.client.delete_async(pin)
                 elif node:
-                    lapsed[path] = node
-            self._remove(pins, lapsed)
+                    expired[path] = node
+            self._remove(pins, expired)
         return live
 
-    def _remove(self, pins: Pins, lapsed: Mapping[str, Any]) -> None:
+    def _remove(self, pins: Pins, expired: Mapping[str, Any]) -> None:
         commits = {}
-        for path in pins.secure({path: node[1] for path, node in lapsed.items()}):
+        for path in pins.secure({path: node[1] for path, node in expired.items()}):
             transaction = self._session.client.transaction()
-            pins.require(transaction, path, lapsed[path][1])
-            _change(transaction, pins, path, lapsed[path], Claim(""))
+            pins.require(transaction, path, expired[path][1])
+            _change(transaction, pins, path, expired[path], Claim(""))
             commits[path] = transaction.commit_async()
         for path, commit in commits.items():
-            with suppress(*_OVERTAKEN):
+            with suppress(*_LOST_RACE):
                 self._session.results(commit)
                 pins.used([path])
 
@@ -190,7 +186,7 @@ def _change(transaction: Any, pins: Pins, path: str, node: Any, claim: Claim) ->
         transaction.set_data(path, _data(claim))
     elif claim.ttl:
         transaction.create(path, _data(claim))
-    elif node and _value(node).endswith(claim.value):
+    elif node and node[0].decode().partition(" ")[2].endswith(claim.value):
         for pin in pins.of_others(path, node[1]):
             transaction.delete(pin)
         transaction.delete(path)

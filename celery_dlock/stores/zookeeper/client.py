@@ -7,34 +7,33 @@ from typing import Any
 from urllib.parse import unquote
 
 from kazoo import exceptions
-from kazoo.client import KazooClient
 from kazoo.handlers.threading import SequentialThreadingHandler
 from kazoo.protocol.paths import normpath
 from kazoo.security import make_digest_acl
 
+from celery_dlock.compat.kazoo import AroundHandshake, Client
 from celery_dlock.errors import ConfigurationError
-
-# A server hangs up on a request over jute.maxbuffer, by default 1,048,575 bytes.
-MAX_REQUEST_BYTES = 1_000_000
 
 # kazoo logs each attempt to reconnect, and at its lowest levels the credentials.
 _kazoo_logger = logging.getLogger("celery_dlock.kazoo")
 _kazoo_logger.setLevel(logging.ERROR)
 
 
-def create_client(url: str, options: Mapping[str, Any], lease: float) -> tuple[Any, str, str]:
+def create_client(
+    url: str, options: Mapping[str, Any], lease: float, around: AroundHandshake
+) -> tuple[Any, str, str]:
     """The client, not started, and the URL's hosts and chroot."""
     # Not urlsplit, which takes one IPv6 address at most and quotes a password in its errors.
     location, slash, path = url.partition("://")[2].partition("/")
     credentials, _, hosts = location.rpartition("@")
     if "?" in hosts + path:
-        # It would pass for a part of the chroot, and keep apps apart that must exclude each other.
+        # As a part of the chroot, it would separate apps that must exclude each other.
         raise ConfigurationError("A ZooKeeper URL takes no query: use dlock_options.")
     try:
         if "@" in path:
-            raise ValueError  # A / in the password: its start would pass for a port.
+            raise ValueError  # A / in the password: its start would be taken for a port.
         normpath(path)
-        client = _Client(**_client_arguments(hosts, credentials, options, lease))
+        client = Client(around, **_client_arguments(hosts, credentials, options, lease))
     except (TypeError, ValueError, exceptions.ConfigurationError) as error:
         raise ConfigurationError(
             "ZooKeeper needs dlock_url = 'zookeeper://host:port,host:port/chroot', and "
@@ -60,18 +59,9 @@ def _client_arguments(
     return arguments | ours | {"logger": _kazoo_logger}
 
 
-class _Client(KazooClient):  # type: ignore[misc]
-    def _call(self, request: Any, result: Any) -> Any:
-        """Every request passes through here."""
-        if (size := len(request.serialize())) <= MAX_REQUEST_BYTES:
-            return super()._call(request, result)
-        limit = f"ZooKeeper takes at most {MAX_REQUEST_BYTES:,} bytes in a request"
-        raise ConfigurationError(f"{limit}, and this needs {size:,}. Use a shorter id or name.")
-
-
 class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
     def select(self, readers: Any, writers: Any, errors: Any, timeout: float | None = None) -> Any:
-        """kazoo selects five times for each request, and its own way opens an epoll each time."""
+        """kazoo selects five times for each request, and would open a new epoll each time."""
         poll = select.poll()
         for sockets, events in (readers, select.POLLIN), (writers, select.POLLOUT):
             for each in sockets:

@@ -2,7 +2,7 @@
 
 The leader counts a session's timeout from when it last heard of it, and a request through a
 follower does not tell it: the follower names its active sessions when it is pinged, twice a tick.
-A follower that dies takes the latest news with it.
+If the follower dies, the leader never hears of the requests since the last ping.
 """
 
 import threading

@@ -17,14 +17,15 @@ RESERVED_FOR_HOLDS = 400_000
 
 @dataclass
 class Node:
-    shard: int
+    session: int
     """The number of its session."""
     renewed: float = 0
     """0 while the node is known not to exist."""
     alone: bool = False
+    """It was its folder's only child, so both can probably be removed in one transaction."""
     watched_in: int = -1
-    """The generation of the connection in which a watch vouches that the node exists."""
-    place: QueueEntry | None = None
+    """The generation of the connection in which a watch shows that the node exists."""
+    entry: QueueEntry | None = None
     on_event: Callable[[Any], None] | None = None
 
 
@@ -41,7 +42,7 @@ class OwnNodes:
 
     @contextmanager
     def changing(self, *paths: str) -> Iterator[None]:
-        """One at a time for a node: a removal that overtook its creation would leave an orphan."""
+        """One at a time for a node: a removal that overtook its creation would leak the node."""
         with self._changed:
             self._changed.wait_for(lambda: self._changing.isdisjoint(paths))
             self._changing.update(paths)
@@ -52,7 +53,7 @@ class OwnNodes:
                 for path in paths:
                     if (node := self.nodes.get(path)) and not node.renewed:
                         del self.nodes[path]
-                        self._path_bytes[node.shard] -= _size(path)
+                        self._path_bytes[node.session] -= _size(path)
                 self._changing.difference_update(paths)
                 self._changed.notify_all()
 
@@ -60,15 +61,15 @@ class OwnNodes:
         """Within `changing`: give a new node to the first session that has room for it."""
         with self._changed:
             if path not in self.nodes:
-                shard = self._find_room(_size(path), is_hold)
-                self._path_bytes[shard] += _size(path)
-                self.nodes[path] = Node(shard)
+                session = self._find_room(_size(path), is_hold)
+                self._path_bytes[session] += _size(path)
+                self.nodes[path] = Node(session)
 
     def _find_room(self, size: int, is_hold: bool) -> int:
-        for shard, used in enumerate(self._path_bytes):
-            reserved = 0 if is_hold or shard else RESERVED_FOR_HOLDS
+        for session, used in enumerate(self._path_bytes):
+            reserved = 0 if is_hold or session else RESERVED_FOR_HOLDS
             if not used or used + size + reserved <= PATH_BYTES_PER_SESSION:
-                return shard
+                return session
         self._path_bytes.append(0)
         return len(self._path_bytes) - 1
 
@@ -77,6 +78,6 @@ class OwnNodes:
         if node := self.nodes.get(path):
             node.renewed = 0
 
-    def shard_of(self, path: str) -> int:
+    def session_of(self, path: str) -> int:
         """Any session can read or remove the node of another process."""
-        return node.shard if (node := self.nodes.get(path)) else 0
+        return node.session if (node := self.nodes.get(path)) else 0

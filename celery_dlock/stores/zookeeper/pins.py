@@ -21,25 +21,25 @@ class Pins:
         self._session, self._client = session, session.client
         self._name = ""
         self._creations: dict[str, Any] = {}
-        self._placed_late: set[str] = set()
+        self._pinned_late: set[str] = set()
         """After the node was read, so that its stat does not count our pin."""
 
-    def place(self, path: str) -> None:
+    def add(self, path: str) -> None:
         """Pinning a node before it is read saves `secure` a round trip."""
         self._name = self._name or f"pin-{uuid4().hex}"
         self._creations[path] = self._client.create_async(f"{path}/{self._name}", ephemeral=True)
 
     def secure(self, stats: Mapping[str, Any]) -> list[str]:
         """Pin nodes that have been read. Returns those that are still as they were."""
-        late = [path for path in stats if not self._is_placed(path)]
-        self._placed_late.update(late)
+        late = [path for path in stats if not self._is_pinned(path)]
+        self._pinned_late.update(late)
         for path in late:
-            self.place(path)
+            self.add(path)
         checks = {path: self._client.exists_async(path) for path in late}
         now = {**stats, **{path: self._session.wait(check) for path, check in checks.items()}}
         return [path for path, stat in now.items() if stat and stat.mzxid == stats[path].mzxid]
 
-    def _is_placed(self, path: str) -> bool:
+    def _is_pinned(self, path: str) -> bool:
         if path in self._creations and not self._session.find(self._creations[path]):
             del self._creations[path]
         return path in self._creations
@@ -51,7 +51,7 @@ class Pins:
 
     def of_others(self, path: str, stat: Any) -> list[str]:
         """The paths of other clients' pins. Whoever loses a pin reads again."""
-        ours = 1 if path in self._creations and path not in self._placed_late else 0
+        ours = 1 if path in self._creations and path not in self._pinned_late else 0
         if stat.numChildren <= ours:
             return []
         names = self._session.find(self._client.get_children_async(path)) or ()

@@ -1,7 +1,6 @@
 """A kazoo client whose calls end in time, and whose timeout is the one that the server granted."""
 
 import atexit
-import socket
 import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +19,7 @@ from celery_dlock.stores.zookeeper.paths import parent
 T = TypeVar("T")
 
 FIRST_CONTACT_TIMEOUT = 10.0
-_PASSING = (
+_TRANSIENT = (
     exceptions.ConnectionLoss,
     exceptions.SessionExpiredError,
     exceptions.SessionMovedError,
@@ -34,7 +33,7 @@ _DENIALS = (
 )
 # Certificates that are refused or unreadable, and options that kazoo cannot use. The other
 # subclasses of SSLError mean only that the connection broke.
-_LASTING = (
+_PERMANENT = (
     ssl.SSLCertVerificationError,
     ssl.SSLError,
     FileNotFoundError,
@@ -52,13 +51,13 @@ class Session:
     def __init__(
         self, url: str, options: Mapping[str, Any], lease: float, on_change: Callable[[], None]
     ) -> None:
-        self.client, hosts, self.chroot = create_client(url, options, lease)
+        self.client, hosts, self.chroot = create_client(url, options, lease, self._around_handshake)
         self.address = f"zookeeper://{hosts}{self.chroot}"
         self.timeout = lease
         self.has_alternatives = "," in hosts
         self.closed = threading.Event()
         self.connected_at = 0.0
-        """When the last handshake began. It goes to the leader, unlike other signs of life."""
+        """When the last handshake began. Unlike a ping, a handshake reaches the leader at once."""
         self.generation = 0
         """Rises whenever the connection changes, which drops every watch."""
         self._on_change = on_change
@@ -69,45 +68,23 @@ class Session:
         self._deadline = threading.local()
         self._heard_at = self._clock_offset = 0.0
         self.client.add_listener(self._on_state)
-        self._observe_handshake()
-        self._reconnect_on_skipped_answer()
 
-    def _observe_handshake(self) -> None:
-        # kazoo keeps both the negotiated timeout and a refused certificate to itself.
-        handshake = self.client._connection._connect
-
-        def observed(*args: object) -> tuple[float, float]:
-            # A server that has lost its data hangs up on a client that has seen a later zxid.
-            if monotonic() - self._heard_at > 2 * self.timeout:
-                self.client.last_zxid = 0
-            began = monotonic()
-            try:
-                read_timeout, connect_timeout = handshake(*args)
-            except Exception as error:
-                is_wrapped = isinstance(error, exceptions.ConnectionDropped)
-                if type(cause := error.__context__ if is_wrapped else error) in _LASTING:
-                    self._refusal = cause
-                raise
-            self.timeout = round(read_timeout * 1.5) / 1000
-            # kazoo gives each host its share of this to answer a handshake in.
-            self.client._session_timeout = round(self.timeout * 1000)
-            self.connected_at, self._heard_at = began, monotonic()
-            self._ever_connected, self._refusal = True, None
-            self._connected.set()
-            return read_timeout, connect_timeout
-
-        self.client._connection._connect = observed
-
-    def _reconnect_on_skipped_answer(self) -> None:
-        """A server that skips a request's answer would otherwise end kazoo's thread for good."""
-        read = self.client._connection._read_response
-
-        def read_in_order(header: Any, *args: object) -> Any:
-            if not self.client._pending or self.client._pending[0][2] != header.xid:
-                raise exceptions.ConnectionDropped("the server skipped a request")
-            return read(header, *args)
-
-        self.client._connection._read_response = read_in_order
+    @contextmanager
+    def _around_handshake(self) -> Iterator[None]:
+        # A server that has lost its data hangs up on a client that has seen a later zxid.
+        if (began := monotonic()) - self._heard_at > 2 * self.timeout:
+            self.client.last_zxid = 0
+        try:
+            yield
+        except Exception as error:
+            is_wrapped = isinstance(error, exceptions.ConnectionDropped)
+            if type(cause := error.__context__ if is_wrapped else error) in _PERMANENT:
+                self._refusal = cause
+            raise
+        self.timeout = self.client.session_timeout
+        self.connected_at, self._heard_at = began, monotonic()
+        self._ever_connected, self._refusal = True, None
+        self._connected.set()
 
     def _on_state(self, state: str) -> None:
         self.generation += 1
@@ -117,20 +94,21 @@ class Session:
 
     def run(self, operation: Callable[..., T], *args: object) -> T:
         """Repeat an operation through conflicts and lost connections, for half the timeout."""
-        patience = self.timeout / 2
+        max_wait = self.timeout / 2
         if not self._ever_connected:
-            patience = min(max(patience, 1), FIRST_CONTACT_TIMEOUT)
+            max_wait = min(max(max_wait, 1), FIRST_CONTACT_TIMEOUT)
             with self._starting:
                 if not self._started:
                     self._started = True
                     self.client.start_async()
-                    # It would run before we have released, and under gevent in the wrong thread.
+                    # kazoo's exit handler would run before our holds are released, and under
+                    # gevent in the wrong thread.
                     atexit.unregister(self.client.handler.stop)
-        self._deadline.at = monotonic() + patience
+        self._deadline.at = monotonic() + max_wait
         while (left := self._deadline.at - monotonic()) > 0 and self._connected.wait(left):
             try:
                 return operation(*args)
-            except (Conflict, KazooTimeoutError, *_PASSING):
+            except (Conflict, KazooTimeoutError, *_TRANSIENT):
                 continue
             except _DENIALS as error:
                 raise self._denied(type(error).__name__) from None
@@ -144,7 +122,7 @@ class Session:
         )
 
     def pause(self, seconds: float) -> None:
-        """Within `run`, and not counted against its patience."""
+        """Sleep within `run`, and extend its deadline by as much."""
         self._deadline.at += seconds
         self.closed.wait(seconds)
 
@@ -175,17 +153,15 @@ class Session:
         while not request.wait(min(max(self._deadline.at - monotonic(), 0.001), silence)):
             if monotonic() >= self._deadline.at:
                 raise KazooTimeoutError
-            if monotonic() - self._heard_at >= silence and generation == self.generation:
-                self._move_on()
+            # kazoo notices a silent server only by pinging, and pings only when it is idle.
+            is_silent = monotonic() - self._heard_at >= silence and generation == self.generation
+            if is_silent and self.has_alternatives and self._connected.is_set():
+                self.client.drop_connection()
         self._heard_at = monotonic()
+        # This is how kazoo fails a request that the server has skipped.
+        if isinstance(request.exception, RuntimeError):
+            raise exceptions.ConnectionLoss
         return request.get()
-
-    def _move_on(self) -> None:
-        """Leave a silent server. kazoo notices one only by pinging, and pings only when idle."""
-        if self.has_alternatives and self._connected.is_set():
-            with suppress(OSError):
-                # An SSLSocket's own method would pull its state from under kazoo's thread.
-                socket.socket.shutdown(self.client._connection._socket, socket.SHUT_RDWR)
 
     def find(self, request: Any) -> Any:
         """As `wait`, but None if the node does not exist."""
@@ -204,19 +180,15 @@ class Session:
         return results
 
     def try_to_remove(self, path: str) -> None:
-        try:
+        with suppress(exceptions.NotEmptyError):
             self.find(self.client.delete_async(path))
-        except exceptions.NotEmptyError:
-            return
 
     def ensure(self, path: str) -> None:
         """Create a path. Folders above it may belong to others, so only what is missing."""
         if path and not self.wait(self.client.exists_async(path)):
             self.ensure(parent(path))
-            try:
+            with suppress(exceptions.NodeExistsError):
                 self.wait(self.client.create_async(path))
-            except exceptions.NodeExistsError:
-                return
 
     def close(self) -> None:
         self.closed.set()

@@ -1,4 +1,4 @@
-"""Holds and lines on ZooKeeper, as ephemeral children of `<root>/locks/<key>`, and claims."""
+"""The store on ZooKeeper. Holds and queue entries are ephemeral nodes in `<root>/locks/<key>`."""
 
 import threading
 from collections import defaultdict
@@ -20,11 +20,11 @@ from celery_dlock.stores.base import (
 )
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.checkup import refuse_mistakes
+from celery_dlock.stores.zookeeper.entries import Wakeups
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
+from celery_dlock.stores.zookeeper.operations import Operations
 from celery_dlock.stores.zookeeper.paths import parent
-from celery_dlock.stores.zookeeper.places import Wakings
 from celery_dlock.stores.zookeeper.session import Session
-from celery_dlock.stores.zookeeper.shard import Shard
 from celery_dlock.stores.zookeeper.tree import WAIT
 
 SWEEP_NODES = 100
@@ -35,47 +35,47 @@ class ZooKeeperStore(Store):
     has_threads = True
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
-        self._inboxes: Wakings = Inboxes()
+        self._inboxes: Wakeups = Inboxes()
         self._own = OwnNodes()
         self._prefix = prefix
-        self._new_session = partial(Session, url, options, lease, self._inboxes.unsettle)
-        self._shards: list[Shard] = []
+        self._new_session = partial(Session, url, options, lease, self._inboxes.wake_all)
+        self._sessions: list[Operations] = []
         self._growing = threading.Lock()
         first = self._grow_to(0)
-        self._session, self._client, self._tree = first.session, first.session.client, first.tree
+        self._session, self._tree = first.session, first.tree
         self._sweeping: Iterator[int] = iter(())
         self._requested_lease = self.lease = lease
         self.address = first.session.address
 
-    def acquire(self, bid: AcquireRequest) -> Granted | Refused:
-        path, asked = self._tree.hold(bid.key, bid.owner), monotonic()
-        # A grant also removes the bidder's place.
-        places = [self._tree.place(bid.key, bid.rank)] if bid.rank else []
-        with self._own.changing(path, *places):
+    def acquire(self, request: AcquireRequest) -> Granted | Refused:
+        path, asked = self._tree.hold(request.key, request.owner), monotonic()
+        # A grant also removes the caller's entry.
+        entries = [self._tree.entry(request.key, request.rank)] if request.rank else []
+        with self._own.changing(path, *entries):
             self._own.reserve(path, is_hold=True)
-            shard = self._shard_of(path)
-            return shard.session.run(shard.holds.acquire, path, bid, asked)
+            ops = self._for_node(path)
+            return ops.session.run(ops.acquire, path, request, asked)
 
     def relabel(self, key: str, owner: str, label: str) -> None:
         path = self._tree.hold(key, owner)
-        session = self._shard_of(path).session
+        session = self._for_node(path).session
         session.run(lambda: session.find(session.client.set_async(path, label.encode())))
 
     def renew(self, holds: Sequence[tuple[str, str]]) -> dict[str, bool]:
         asked = monotonic()
-        by_shard: defaultdict[int, dict[str, str]] = defaultdict(dict)
+        by_session: defaultdict[int, dict[str, str]] = defaultdict(dict)
         for key, owner in holds:
             path = self._tree.hold(key, owner)
-            by_shard[self._own.shard_of(path)][owner] = path
+            by_session[self._own.session_of(path)][owner] = path
         held: dict[str, bool] = {}
-        for number, paths in by_shard.items():
+        for number, paths in by_session.items():
             try:
-                shard = self._shard(number)
-                held |= shard.session.run(shard.holds.renew, paths, asked)
+                ops = self._ready(number)
+                held |= ops.session.run(ops.renew, paths, asked)
             except StoreUnavailable:
                 if not held:
                     raise
-                # Waiting for more sessions would make the answers that we have come too late.
+                # Waiting for more sessions would make the renewals so far come too late.
                 break
         return held
 
@@ -89,58 +89,57 @@ class ZooKeeperStore(Store):
             raise
 
     def ticket(self, key: str = "") -> int:
-        return self._shard(0).session.run(self._tree.touch)
+        return self._ready(0).session.run(self._tree.touch)
 
-    def enqueue(self, place: QueueEntry) -> float:
-        path = self._tree.place(place.key, place.rank)
+    def enqueue(self, entry: QueueEntry) -> float:
+        path = self._tree.entry(entry.key, entry.rank)
         with self._own.changing(path):
             self._own.reserve(path, is_hold=False)
-            shard = self._shard_of(path)
-            return 0 if shard.session.run(shard.places.enqueue, path, place) else self.lease
+            ops = self._for_node(path)
+            return 0 if ops.session.run(ops.entries.enqueue, path, entry) else self.lease
 
     def dequeue(self, key: str, rank: str) -> None:
-        if (path := self._tree.place(key, rank)) in self._own.nodes:
+        if (path := self._tree.entry(key, rank)) in self._own.nodes:
             self._remove(path)
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
-        woken = self._inboxes.take(inbox, timeout)
-        if woken is None:
+        if (woken := self._inboxes.take(inbox, timeout)) is None:
             return None
         turns = [path for path, is_turn in woken if is_turn or self._watch(path)]
         return [path.rpartition(WAIT)[2] for path in turns]
 
     def _watch(self, path: str) -> bool | None:
-        shard = self._shard_of(path)
-        return shard.session.run(shard.places.watch, path)
+        ops = self._for_node(path)
+        return ops.session.run(ops.entries.watch, path)
 
     def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
-        return self._shard(0).tree.claims.compare_and_write(key, claims, provided or {})
+        return self._ready(0).tree.claims.compare_and_write(key, claims, provided or {})
 
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         tree = self._tree
-        return self._shard(0).session.run(
-            lambda: tree.view(tree.folder(key), *tree.look(key, names))
+        return self._ready(0).session.run(
+            lambda: tree.snapshot(tree.folder(key), *tree.look(key, names))
         )
 
     def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
-        return self._shard(0).tree.scan(only)
+        return self._ready(0).tree.scan(only)
 
     def sweep(self) -> None:
-        tree = self._shard(0).tree
-        # A session outlives those whom it serves, so their nodes need a lease of their own.
+        tree = self._ready(0).tree
+        # A shared session outlives a child that dies, so we expire its nodes ourselves.
         for path, node in list(self._own.nodes.items()):
             if node.renewed and monotonic() - node.renewed > self.lease:
                 self._remove(path)
         # Enough reads to keep up with the writes, however many claims are alive.
-        budget = SWEEP_NODES + 2 * sum(shard.tree.claims.count_written() for shard in self._shards)
+        budget = SWEEP_NODES + 2 * sum(ops.tree.claims.count_written() for ops in self._sessions)
         for nodes in self._sweeping:
             if (budget := budget - nodes) <= 0:
                 return
-        self._sweeping = tree.tidy({parent(path) for path in list(self._own.nodes)})
+        self._sweeping = tree.sweep({parent(path) for path in list(self._own.nodes)})
 
     def weaknesses(self) -> list[str]:
         self._session.run(refuse_mistakes, self._session, self._tree)
-        timeout = self._shard(0).session.timeout
+        timeout = self._ready(0).session.timeout
         if abs(timeout - self._requested_lease) < 0.01:
             return []
         return [
@@ -150,28 +149,28 @@ class ZooKeeperStore(Store):
         ]
 
     def close(self) -> None:
-        for shard in self._shards:
-            shard.session.close()
-        self._inboxes.unsettle()
+        for ops in self._sessions:
+            ops.session.close()
+        self._inboxes.wake_all()
 
     def _remove(self, path: str, key: str = "", claims: Sequence[Claim] = ()) -> None:
         with self._own.changing(path):
-            shard = self._shard_of(path)
-            shard.session.run(shard.remove, path, key, claims)
+            ops = self._for_node(path)
+            ops.session.run(ops.remove, path, key, claims)
 
-    def _shard_of(self, path: str) -> Shard:
-        return self._shard(self._own.shard_of(path))
+    def _for_node(self, path: str) -> Operations:
+        return self._ready(self._own.session_of(path))
 
-    def _shard(self, number: int) -> Shard:
+    def _ready(self, number: int) -> Operations:
         """Connected and ready for use."""
-        shard = self._shards[number] if number < len(self._shards) else self._grow_to(number)
-        shard.prepare()
-        self.lease = min(each.lease for each in self._shards)
-        return shard
+        ops = self._sessions[number] if number < len(self._sessions) else self._grow_to(number)
+        ops.prepare()
+        self.lease = min(each.lease for each in self._sessions)
+        return ops
 
-    def _grow_to(self, number: int) -> Shard:
+    def _grow_to(self, number: int) -> Operations:
         with self._growing:
-            while len(self._shards) <= number:
+            while len(self._sessions) <= number:
                 session = self._new_session()
-                self._shards.append(Shard(session, self._prefix, self._own, self._inboxes))
-        return self._shards[number]
+                self._sessions.append(Operations(session, self._prefix, self._own, self._inboxes))
+        return self._sessions[number]

@@ -16,7 +16,7 @@ BATCH_BYTES = 50_000
 
 
 class Tree:
-    """`touch`, `look`, `view` and `remove_empty` are for use within `Session.run`."""
+    """`touch`, `look`, `snapshot` and `remove_empty` are for use within `Session.run`."""
 
     def __init__(self, session: Session, prefix: str) -> None:
         self._session = session
@@ -31,7 +31,7 @@ class Tree:
     def hold(self, key: str, owner: str) -> str:
         return f"{self.folder(key)}/{HOLD}{owner}"
 
-    def place(self, key: str, rank: str) -> str:
+    def entry(self, key: str, rank: str) -> str:
         return f"{self.folder(key)}/{WAIT}{rank}"
 
     def touch(self) -> int:
@@ -52,24 +52,28 @@ class Tree:
             claims = self.claims.request(key, names)
             return self._session.find(listing), self.claims.collect(claims)
 
-    def view(self, folder: str, children: list[str] | None, claims: dict[str, Claim]) -> Snapshot:
+    def snapshot(
+        self, folder: str, children: list[str] | None, claims: dict[str, Claim]
+    ) -> Snapshot:
         return self._collect(self._request(folder, children), claims)
 
     def _request(self, folder: str, children: list[str] | None) -> dict[str, Any]:
         return {name: self._client.get_async(f"{folder}/{name}") for name in sorted(children or ())}
 
     def _collect(self, requests: dict[str, Any], claims: dict[str, Claim]) -> Snapshot:
-        view = Snapshot([], [], claims)
+        snapshot = Snapshot([], [], claims)
         for name, request in requests.items():
             if not (node := self._session.find(request)):
                 continue
             label, stat = node[0].decode(), node[1]
             if name.startswith(HOLD):
                 age = max(self._session.now() - stat.ctime / 1000, 0)
-                view.holders.append(Holder(name.removeprefix(HOLD), label, stat.czxid, age, None))
+                snapshot.holders.append(
+                    Holder(name.removeprefix(HOLD), label, stat.czxid, age, None)
+                )
             else:
-                view.queue.append(label)
-        return view
+                snapshot.queue.append(label)
+        return snapshot
 
     def scan(self, only: str) -> Iterator[tuple[str, Snapshot]]:
         run = self._session.run
@@ -80,19 +84,19 @@ class Tree:
                 for key, claim in run(self.claims.inspect, paths):
                     claims[key][claim.name] = claim
         for folders in _batches([self.folder(only)] if only else run(self._below, self.locks)):
-            for folder, view in run(self._views, folders):
+            for folder, snapshot in run(self._snapshots, folders):
                 key = text_of(leaf(folder))
-                if any(view := view._replace(claims=claims.pop(key, {}))):
-                    yield key, view
+                if any(snapshot := snapshot._replace(claims=claims.pop(key, {}))):
+                    yield key, snapshot
         yield from ((key, Snapshot([], [], found)) for key, found in claims.items())
 
-    def _views(self, folders: Sequence[str]) -> list[tuple[str, Snapshot]]:
+    def _snapshots(self, folders: Sequence[str]) -> list[tuple[str, Snapshot]]:
         listings = [(folder, self._client.get_children_async(folder)) for folder in folders]
         requests = [(f, self._request(f, self._session.find(r))) for f, r in listings]
         return [(folder, self._collect(nodes, {})) for folder, nodes in requests]
 
-    def tidy(self, in_use: Collection[str]) -> Iterator[int]:
-        """Remove empty folders and lapsed claims. Yields the cost of each step, in nodes."""
+    def sweep(self, in_use: Collection[str]) -> Iterator[int]:
+        """Remove empty folders and expired claims. Yields the cost of each step, in nodes."""
         run = self._session.run
         for folders in _batches([f for f in run(self._below, self.locks) if f not in in_use]):
             run(self.remove_empty, folders)

@@ -1,9 +1,11 @@
--- Goes between the prelude and every script. If the store has lost its past, this closes it to
+-- Goes between the prelude and every script. If the store has lost its data, this closes it to
 -- new grants for a moment, in which living holders put their holds back.
 -- It takes the last of ARGV and, unless that is empty, the last two of KEYS:
 --   "<awaits replicas> <epoch> <how long the client has known the store, or -1> <pause> <channel>"
 --   the last token
 --   the mark, "<epochs> <since> <pause> <last token as found> <last token as raised since>"
+-- The mark is our record of the server's recent epochs. If it is missing or lacks the present
+-- epoch, the server was flushed, restarted or promoted.
 local awaits_replicas, epoch, known_for, pause, channel =
   string.match(table.remove(ARGV), '^(%d) (%S+) (%S+) (%d+) (%S+)')
 local EPOCHS_KEPT = 16
@@ -23,7 +25,7 @@ local function has_forgotten()
   if not mark.epoch then return known_for ~= '-1' end
   -- A connection can outlive its epoch, as behind a proxy, so each closes the store only once.
   if not string.find(mark.epoch, epoch, 1, true) then return true end
-  -- A process that knew no better has marked the store as new, after this client had met it.
+  -- A new process has marked the store as never used, though this client knew it before that.
   return mark.pause == '0' and now - mark.since < tonumber(known_for)
 end
 
@@ -44,14 +46,14 @@ if epoch then
     -- A full server lets a script go on writing only if it began with a removal.
     redis.call('DEL', mark_key)
     save_mark()
-    -- Waiters take their places again.
+    -- Waiters enqueue again.
     if closes then redis.call('PUBLISH', channel, '') end
   end
   -- A clock that steps back must not prolong the pause.
   if now >= tonumber(mark.since) then closed_for = math.max(mark.since + mark.pause - now, 0) end
 end
 
--- Makes later tokens higher than this one, without passing for a grant.
+-- Makes later tokens higher than this one, without making restore.lua think there was a grant.
 local function raise_last_token(token)
   local last = last_token()
   if tonumber(last) >= tonumber(token) then return end
@@ -64,7 +66,7 @@ end
 
 -- Notes that a hold must not be put back (again) in this pause. False if that was known.
 -- The note is a name in the index that no hash has, so that a sweep removes it.
-local function bar_return(hash, hold)
+local function forbid_restore(hash, hold)
   local note = hash .. ' ' .. hold .. ' ' .. mark.since
   redis.call('ZREM', index, index)
   return redis.call('ZADD', index, digits(now + closed_for), note) == 1

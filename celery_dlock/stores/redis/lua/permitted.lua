@@ -1,5 +1,5 @@
 -- Tells which commands the ACL would refuse us, and which the server lacks. Redis 6 cannot tell.
--- KEYS: index, and other names that a bid uses with it.  ARGV: commands with arguments, as JSON
+-- KEYS: index, and other names that an acquire uses with it.  ARGV: commands with arguments, as JSON
 local refused, missing = {}, {}
 for _, text in ipairs(redis.acl_check_cmd and ARGV or {}) do
   local command = cjson.decode(text)

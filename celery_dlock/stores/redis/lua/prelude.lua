@@ -1,4 +1,4 @@
--- Goes before every script. A key is one hash, with a field for each hold and each place:
+-- Goes before every script. A key is one hash, with a field for each hold and each queue entry:
 --   h<owner>  "<deadline> <token> <since> <label>"
 --   p<rank>   "<deadline> <limit> <channel> <label>"
 -- Deadlines are milliseconds on this server's clock. They are no TTL, because the volatile-*
@@ -13,23 +13,23 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
--- Drops what has lapsed, and sums up the rest.
+-- Drops what has expired, and sums up the rest.
 local function load(hash)
-  local state = {holds = 0, places = 0, fields = {}}
+  local state = {holds = 0, entries = 0, fields = {}}
   local flat = redis.call('HGETALL', hash)
   for i = 1, #flat, 2 do
     local field, value = flat[i], flat[i + 1]
     local deadline = tonumber(string.match(value, '^%d+'))
     if deadline <= now then
       redis.call('HDEL', hash, field)
-      state.lapsed = true
+      state.expired = true
     else
       state.fields[field] = value
       state.soonest = math.min(state.soonest or deadline, deadline)
       if string.sub(field, 1, 1) == 'h' then
         state.holds = state.holds + 1
       else
-        state.places = state.places + 1
+        state.entries = state.entries + 1
         if not state.first or field < state.first then state.first = field end
       end
     end
@@ -37,7 +37,7 @@ local function load(hash)
   return state
 end
 
--- Tells the first in line, and nobody else, if its turn has come.
+-- Tells the first waiter, and nobody else, if its turn has come.
 local function announce(state)
   if not state.first then return end
   local limit, channel = string.match(state.fields[state.first], '^%d+ (%d+) (%S+)')
@@ -46,7 +46,7 @@ local function announce(state)
   end
 end
 
--- After a field has gone: calls the next in line, or forgets a key that nobody uses.
+-- After a field has gone: wakes the next waiter, or forgets a key that nobody uses.
 local function settle(hash)
   local state = load(hash)
   if state.soonest then announce(state) else redis.call('ZREM', index, hash) end
@@ -73,7 +73,7 @@ local function write_claims(key, arg)
 end
 
 -- The time, a key's fields, and the value and lifetime of each claim in KEYS[first..last].
-local function view(hash, first, last)
+local function snapshot(hash, first, last)
   local claims = {}
   for i = first, last do
     local value = redis.call('GET', KEYS[i])

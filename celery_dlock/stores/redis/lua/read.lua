@@ -6,4 +6,4 @@ if awaits_replicas == '1' then
   redis.call('ZADD', index, 0, index)
   redis.call('ZREM', index, index)
 end
-return view(KEYS[2], 3, #KEYS)
+return snapshot(KEYS[2], 3, #KEYS)

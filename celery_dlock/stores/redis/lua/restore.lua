@@ -3,7 +3,7 @@
 -- ARGV: (owner, "<token> <since> <label>", last token at its last renewal, limit, lifetime)...
 -- A token or a limit of 0 is not known to this client.
 
--- Of two holds that exclude each other, the earlier had ended before the store lost that fact.
+-- Under a limit of 1, the hold with the lower token had ended, and the store lost its release.
 local function outlives_others(hash, hold, token)
   local earlier = {}
   for field, value in pairs(load(hash).fields) do
@@ -13,7 +13,7 @@ local function outlives_others(hash, hold, token)
     end
   end
   for _, field in ipairs(earlier) do
-    bar_return(hash, field)
+    forbid_restore(hash, field)
     redis.call('HDEL', hash, field)
   end
   return true
@@ -28,7 +28,7 @@ local function restore(hash, owner, record, last_seen, limit, lifetime)
   elseif closed_for == 0
     -- Any grant since the loss, as by a worker of an older release, may have been of this key.
     or tonumber(mark.found) > tonumber(last_seen) or last_token() ~= mark.raised
-    or not bar_return(hash, hold)
+    or not forbid_restore(hash, hold)
     or (limit == '1' and not outlives_others(hash, hold, token))
   then
     return 0

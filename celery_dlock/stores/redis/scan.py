@@ -5,25 +5,26 @@ from collections.abc import Iterator
 
 from celery_dlock.stores.base import Snapshot
 from celery_dlock.stores.redis.client import Client
-from celery_dlock.stores.redis.layout import BATCH, Space, read_view
+from celery_dlock.stores.redis.layout import BATCH, Space, read_snapshot
 from celery_dlock.stores.redis.server import Server
 
 Batch = list[tuple[str, list[str]]]
 """Keys, each with some of its claims' names."""
 
 
-def survey(client: Client, only: str) -> Iterator[tuple[str, Snapshot]]:
-    views: dict[str, Snapshot] = {}
-    for space, batch in _batches(client, _scan(client, only)):
+def scan(client: Client, only: str) -> Iterator[tuple[str, Snapshot]]:
+    snapshots: dict[str, Snapshot] = {}
+    for space, batch in _batches(client, _find_keys(client, only)):
         keys = [name for key, claims in batch for name in space.names(key, claims)]
-        replies = client.script("survey", space, keys, [len(claims) for _, claims in batch])
+        counts = [len(claims) for _, claims in batch]
+        replies = client.on(space, Server.script, "scan", [space.index, *keys], counts)
         for (key, claims), reply in zip(batch, replies, strict=True):
-            view = read_view(reply, claims)
-            views.setdefault(key, view).claims.update(view.claims)
-    return ((key, view) for key, view in views.items() if any(view))
+            snapshot = read_snapshot(reply, claims)
+            snapshots.setdefault(key, snapshot).claims.update(snapshot.claims)
+    return ((key, snapshot) for key, snapshot in snapshots.items() if any(snapshot))
 
 
-def _scan(client: Client, only: str) -> dict[str, set[str]]:
+def _find_keys(client: Client, only: str) -> dict[str, set[str]]:
     """Each key in use, with the names of its claims."""
     found: defaultdict[str, set[str]] = defaultdict(set)
     glob, parse = client.layout.glob(only), client.layout.parser().fullmatch

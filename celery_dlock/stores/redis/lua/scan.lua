@@ -1,7 +1,7 @@
 -- KEYS: index, (hash, claims...)...  ARGV: the number of claims after each hash
-local views, at = {}, 2
+local snapshots, at = {}, 2
 for i, claims in ipairs(ARGV) do
-  views[i] = view(KEYS[at], at + 1, at + claims)
+  snapshots[i] = snapshot(KEYS[at], at + 1, at + claims)
   at = at + claims + 1
 end
-return views
+return snapshots

@@ -1,17 +1,38 @@
-"""Errors that waiting does not cure, each with its remedy."""
+"""What an error from Redis means, and the remedy for those that waiting does not cure.
+
+Versions of redis-py and of the server word their errors differently.
+"""
 
 import re
+import ssl
 from contextlib import suppress
+from traceback import walk_tb
 
 import redis
+from redis import exceptions
 
 from celery_dlock.errors import ConfigurationError, StoreUnavailable
-from celery_dlock.stores.redis.replies import is_read_only, unknown_command
 from celery_dlock.stores.redis.server import Server
 
 # Older servers refuse a write in a script that has read the clock.
 OLDEST_VERSION = (5, 0)
 TOO_OLD = "is too old. Use Redis {}.{} or later, or Valkey.".format(*OLDEST_VERSION)
+
+_DENIED = re.compile(
+    "WRONGPASS|NOAUTH|NOPERM|ACL failure|user executing the script|in protected mode"
+    "|alert (certificate|unknown ca|bad certificate)"
+)
+_IN_TRANSIT = re.compile(
+    "^(MOVED|ASK|TRYAGAIN|CLUSTERDOWN|MASTERDOWN|NOREPLICAS|UNBLOCKED)"
+    "|non local key|replica instances|read only replica"
+)
+_IN_TRANSIT_KINDS = (
+    exceptions.AskError,
+    exceptions.TryAgainError,
+    exceptions.ClusterDownError,
+    exceptions.ReadOnlyError,
+)
+_UNKNOWN = re.compile(r"(?:unknown|unsupported) command [`'\"](\w+)", re.IGNORECASE)
 
 _SENTINEL_URL = "set dlock_url to sentinel://..., and dlock_options to {'master_name': ...}"
 _CLUSTER = (
@@ -44,9 +65,40 @@ class UnusableServer(ConfigurationError, StoreUnavailable):
     """Also an outage, so that a worker that is running defers its calls and fails none."""
 
 
+def is_denial(error: Exception) -> bool:
+    """The server refused our credentials, or we refused its certificate."""
+    return (
+        isinstance(error, redis.AuthenticationError | exceptions.NoPermissionError)
+        or isinstance(error.__context__, ssl.SSLCertVerificationError)
+        or _DENIED.search(str(error)) is not None
+    )
+
+
+def is_transient(error: Exception) -> bool:
+    """Another try may succeed: the link broke, or the key is on its way to another server."""
+    return (
+        not isinstance(error, redis.ResponseError)
+        or isinstance(error, _IN_TRANSIT_KINDS)
+        or _IN_TRANSIT.search(str(error)) is not None
+    )
+
+
+def is_read_only(error: Exception) -> bool:
+    return isinstance(error, exceptions.ReadOnlyError) or "read only replica" in str(error)
+
+
+def is_from_connecting(error: Exception) -> bool:
+    """A new connection could not be opened, which says nothing of those that are open."""
+    if isinstance(error, redis.ResponseError) or is_denial(error):
+        return False
+    # redis-py raises the same errors for connecting as for a command.
+    return any(frame.f_code.co_name == "connect" for frame, _ in walk_tb(error.__traceback__))
+
+
 def remedy_for(error: Exception, server: Server | None) -> str:
     """What follows the server's name in the message, or nothing if the error may pass."""
-    if command := unknown_command(error):
+    if unknown := _UNKNOWN.match(str(error)):
+        command = unknown[1].upper()
         if server and _is_sentinel(server):
             return f"is a Sentinel. To use its primary, {_SENTINEL_URL}."
         return _BY_MISSING_COMMAND.get(command) or lacks(command)
@@ -76,6 +128,5 @@ def lacks(*commands: str) -> str:
 
 def _is_sentinel(server: Server) -> bool:
     with suppress(redis.RedisError, OSError):
-        facts = server.info("server")
-        return "sentinel" in (facts.get("redis_mode"), facts.get("server_mode"))
+        return "_mode:sentinel" in server.info("server")
     return False
