@@ -1,6 +1,7 @@
 import tempfile
 from pathlib import Path
 
+import celery
 import pytest
 from celery.result import AsyncResult
 from hypothesis import HealthCheck, settings
@@ -9,8 +10,10 @@ from harness.proxy import Proxy
 from harness.servers import RabbitMQ, Redis, ZooKeeper
 from harness.site import Site
 
-# Collected inside a pub/sub call, a result deadlocks redis-py 5.
-del AsyncResult.__del__
+if celery.VERSION < (5, 7):
+    # A result that is collected inside a pub/sub call unsubscribes there, and deadlocks redis-py 5.
+    # Celery 5.7 defers that. Only the tests' own process is altered, and no worker.
+    del AsyncResult.__del__
 pytest.register_assert_rewrite("harness.store_suite")
 settings.register_profile(
     "seeded",

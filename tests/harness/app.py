@@ -184,7 +184,7 @@ def wrapping_strategy(task, app, consumer, **options):
 
 
 def direct_strategy(task, app, consumer, **_):
-    """Hands requests to the pool by itself, so the gate never sees them."""
+    """Hands requests to the pool by itself, so admission never sees them."""
 
     def handle(message, body, ack, reject, callbacks, **_):
         _note("strategy", id=message.headers["id"])

@@ -197,9 +197,9 @@ class Cluster(Group):
 
     def owner_of(self, name):
         """The primary that has the Redis key of this name."""
-        guide = next(node for node in self.members if node.status == "running")
-        slot = tell(guide, "KEYSLOT", name)
-        port = next(at[1] for low, high, at, *_ in tell(guide, "SLOTS") if low <= slot <= high)
+        running = next(node for node in self.members if node.status == "running")
+        slot = tell(running, "KEYSLOT", name)
+        port = next(at[1] for low, high, at, *_ in tell(running, "SLOTS") if low <= slot <= high)
         return next(node for node in self.members if node.port == port)
 
     def move_slot(self, name):

@@ -9,10 +9,10 @@ from harness.observer import Observer
 _acquire = RedisStore.acquire
 
 
-def acquire(store, bid):
+def acquire(store, request):
     if not Observer(os.environ["SITE"]).is_open("descriptors"):
         raise OSError(errno.EMFILE, "Too many open files")
-    return _acquire(store, bid)
+    return _acquire(store, request)
 
 
 RedisStore.acquire = acquire

@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 _reservations = []
@@ -21,6 +22,14 @@ def until(condition, timeout=30, what=None):
         assert time.monotonic() < deadline, f"after {timeout} s, still not: {what or condition}"
         time.sleep(0.01)
     return value
+
+
+def python_path(*first):
+    """For a process that must import the same celery_dlock as this one: a checkout, or a wheel."""
+    source = Path(find_spec("celery_dlock").origin).parents[1]
+    checkout = source if (source / "pyproject.toml").exists() else None
+    paths = [*first, checkout, os.environ.get("PYTHONPATH")]
+    return os.pathsep.join(str(path) for path in paths if path)
 
 
 def free_port(offsets=(0,)):

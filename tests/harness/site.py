@@ -1,6 +1,6 @@
 """One test's deployment: a broker, a store, workers and beats, as pytest-celery nodes."""
 
-import os
+import gc
 import pickle
 import sys
 import uuid
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from celery.result import AsyncResult
 from pytest_celery import (
     CeleryBackendCluster,
     CeleryBrokerCluster,
@@ -23,15 +24,14 @@ from celery_dlock import Lock, key_status
 from celery_dlock.config import runtime
 from harness.app import create_app
 from harness.observer import Observer
-from harness.processes import Process, until
+from harness.processes import Process, python_path, until
 
 LEASE = 2
 
 
 class CeleryProcess(Process):
     def __init__(self, name, folder, arguments, ready_text, env=None):
-        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        env = {"SITE": folder, "PYTHONPATH": os.pathsep.join(paths), **(env or {})}
+        env = {"SITE": folder, "PYTHONPATH": python_path(Path(__file__).parents[1]), **(env or {})}
         command = [sys.executable, "-m", "celery", "-A", "harness.app:app", *arguments]
         super().__init__(name, command, folder, {"C_FORCE_ROOT": 1, "TMPDIR": folder, **env})
         self._ready_text = ready_text
@@ -163,8 +163,13 @@ class Site(Observer):
             process.teardown()
         if "app" in vars(self):
             runtime.close(self.app)
-            # Results that are collected later would call a backend that is gone.
+            self._detach_results()
             if consumer := getattr(self.app.backend, "result_consumer", None):
                 consumer.stop()
-                consumer._pubsub = None
             self.app.close()
+
+    def _detach_results(self):
+        """A result that is collected later would try to unsubscribe at a server that is gone."""
+        for result in gc.get_objects():
+            if type(result) is AsyncResult and result.app is self.app:
+                result.backend = None

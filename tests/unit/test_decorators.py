@@ -9,9 +9,8 @@ from celery import Celery
 
 from celery_dlock import ConfigurationError, LockedTask, TaskSkipped
 from celery_dlock.keys import Keys
-from harness.processes import until
+from harness.decorators import SESSION, prepends
 
-SESSION = object()
 CHOICES = [(["account"], None), (None, "{account}"), (None, lambda account: f"{account}")]
 
 
@@ -21,14 +20,6 @@ def with_session(session, account, item=None):
 
 def plain(account, item=None):
     return account
-
-
-def prepends(function):
-    @wraps(function)
-    def wrapper(*args, **kwargs):
-        return function(SESSION, *args, **kwargs)
-
-    return wrapper
 
 
 def adds_a_tuple(function):
@@ -190,32 +181,3 @@ def test_a_bound_task_that_retries(dlock):
     assert sync(7, "a") == "7"
     with dlock.held("7"), pytest.raises(TaskSkipped):
         sync(7, "b")
-
-
-TASKS = """
-import os
-from celery_dlock import LockedTask
-from harness.app import app
-from harness.observer import Observer
-from harness.processes import until
-from unit.test_decorators import prepends
-
-@app.task(name="book", base=LockedTask, on_contention="wait", lock_args=["account"])
-@prepends
-def book(session, account, item=None):
-    observer = Observer(os.environ["SITE"])
-    observer.note("start", account=account)
-    until(lambda: observer.is_open("go"), 90)
-    observer.note("end", account=account)
-"""
-
-
-def test_calls_for_one_account_do_not_overlap_on_a_worker(site):
-    (site.folder / "booking.py").write_text(TASKS)
-    site.worker(imports=["booking"])
-    calls = [site.app.send_task("book", [7, item]) for item in "ab"]
-    right = Keys("book", plain, ["account"], None, True).key([7], {})
-    until(lambda: site.status(right).waiting or len(site.seen("start")) == 2)
-    site.open("go")
-    assert [call.get(30) for call in calls] == [None, None]
-    assert site.most_at_once(account=7) == 1

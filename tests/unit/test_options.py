@@ -1,8 +1,5 @@
 """Options and settings as people write them."""
 
-import subprocess
-import sys
-from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -168,29 +165,3 @@ def test_a_wrong_setting_says_what_to_do_and_shows_no_password(conf, message):
     with pytest.raises(ConfigurationError, match=message) as caught:
         settings_of(**conf).open_store()
     assert "hunter2" not in str(caught.value)
-
-
-@pytest.mark.parametrize("option", ["ssl_ca_certs", "ssl_ca_data"])
-def test_a_certificate_that_is_unset_does_not_turn_tls_on(redis_server, option):
-    settings = settings_of(dlock_url=redis_server.url, dlock_options={option: None})
-    with closing(settings.open_store()) as store:
-        assert store.ticket()
-
-
-def test_a_missing_extra_is_named():
-    program = (
-        "import sys; sys.modules['kazoo'] = None\n"
-        "from celery_dlock.stores import open_store; open_store('zookeeper://host', {}, 'p', 30)"
-    )
-    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install 'celery-dlock[zookeeper]'" in ended.stderr.splitlines()[-1]
-
-
-def test_importing_opens_no_connection_and_starts_no_thread():
-    program = (
-        "import celery, celery_dlock, psutil\n"
-        "app = celery.Celery(broker='redis://host')\n"
-        "@app.task(base=celery_dlock.LockedTask)\ndef task(): pass\napp.finalize()\n"
-        "print(psutil.Process().num_threads(), psutil.Process().net_connections('all'))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 []\n"

@@ -4,7 +4,6 @@ from abc import ABC
 
 import pytest
 from celery import Celery, Task
-from terminal import Terminal
 
 from celery_dlock import ConfigurationError, LockedTask, TaskSkipped
 from celery_dlock.execution import guards
@@ -151,66 +150,11 @@ def test_a_task_that_binds_itself_to_the_current_app_can_be_called(dlock):
     assert Unregistered()() == "unregistered"
 
 
-def test_in_django_a_locked_task_is_a_django_task(folder):
-    (folder / "settings.py").touch()
-    script = (
-        "from celery import Celery; from celery_dlock import LockedTask; import os;"
-        "print(*type(Celery().task(base=LockedTask, lazy=False)(os.makedirs)).__mro__)"
-    )
-    with Terminal(folder, DJANGO_SETTINGS_MODULE="settings") as terminal:
-        classes = terminal.run(f"python -c '{script}'")
-    assert classes.index("DjangoTask") < classes.index("LockedTask")
-
-
 def test_bases_that_cannot_be_combined_are_refused():
     one, other = type("One", (Task,), {}), type("Other", (Task,), {})
     app = new_app(task_cls=type("Forward", (one, other), {}))
     with pytest.raises(ConfigurationError, match="same order"):
         decorated(app, type("Backward", (LockedTask, other, one), {}))
-
-
-PROJECT = """
-import os
-
-import billiard
-import psutil
-from celery import Celery, Task, shared_task
-from celery_dlock import LockedTask
-
-class AppTask(Task):
-    def __call__(self, *args, **kwargs):
-        return ["app's class", *self.run(*args, **kwargs)]
-
-url = os.environ["REDIS_URL"]
-app = Celery("project", broker=url, backend=url, task_cls=AppTask)
-app.conf.update(include=["project"], worker_proc_alive_timeout=60)
-if "worker_pool_start_method" in app.conf:
-    app.conf.worker_pool_start_method = "spawn"
-else:
-    billiard.set_start_method("spawn", force=True)
-    os.environ["FORKED_BY_MULTIPROCESSING"] = "1"
-
-def describe(task):
-    return [task.lock.key, "spawn_main" in " ".join(psutil.Process().cmdline())]
-
-@app.task(base=LockedTask, bind=True)
-def own(self):
-    return describe(self)
-
-@shared_task(base=LockedTask, bind=True)
-def shared(self):
-    return describe(self)
-"""
-
-
-def test_both_apply_to_own_and_shared_tasks_in_a_spawned_child(folder, redis_server):
-    (folder / "project.py").write_text(PROJECT)
-    with Terminal(folder, REDIS_URL=redis_server.url) as terminal:
-        terminal.workers("project", slots=1)
-        script = "from project import *; print(own.delay().get(60), shared.delay().get(60))"
-        output = terminal.run(f"python -c '{script}'")
-    for name in "own", "shared":
-        assert str(["app's class", f"project.{name}", True]) in output
 
 
 def test_an_app_class_that_is_another_lock_is_left_out():

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from celery import Celery
+from celery import Celery, shared_task
 
 from celery_dlock import (
     ConfigurationError,
@@ -54,7 +54,7 @@ def test_a_held_key_skips_that_call_only(dlock, make, app):
 
 
 @pytest.mark.parametrize("policy", ["retry", "wait"])
-def test_a_held_key_takes_every_place_and_times_a_waiter_out(dlock, make, policy):
+def test_a_held_key_takes_every_permit_and_times_a_waiter_out(dlock, make, policy):
     sync = make(on_contention=policy, lock_wait_timeout=0.01, lock_limit=3)
     with dlock.held(sync.s(1)), pytest.raises(LockTimeout):
         sync(1)
@@ -138,3 +138,13 @@ def test_each_fake_starts_clean_and_the_real_settings_return(make):
                 sync(1)
     with pytest.raises(ConfigurationError, match="dlock_url"):
         sync(1)
+
+
+def test_a_shared_task_locks_in_the_current_app(dlock):
+    @shared_task(base=LockedTask, name="shared")
+    def shared(number):
+        return shared.lock.key
+
+    assert shared(1).startswith("shared:")
+    with dlock.held(shared.s(1)), pytest.raises(TaskSkipped):
+        shared(1)

@@ -9,12 +9,12 @@ import doctest
 import re
 
 import pytest
-from terminal import ROOT, Terminal, wait_for_log
 
 import celery_dlock
 from celery_dlock import signals
 from celery_dlock.cli import dlock
 from celery_dlock.config import options, settings
+from harness.terminal import ROOT, Terminal, wait_for_log
 
 DOCS = ROOT / "docs"
 TOPICS = ["quickstart", "choosing", "guarantees", "operations", "reference", "migrating"]
@@ -53,7 +53,7 @@ def test_the_page_works_as_it_says(page, folder, redis_server):
             is_tried = True
             if kind == "pycon":
                 (folder / "session.txt").write_text(text)
-                terminal.run(f"python -m doc_session session.txt {flags}")
+                terminal.run(f"python -m harness.doc_session session.txt {flags}")
             for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", text, re.M):
                 if " worker" in command:
                     wait_for_log(terminal.launch(f"{command} --without-mingle"), " ready.")

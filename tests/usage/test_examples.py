@@ -5,11 +5,11 @@ from xml.etree import ElementTree
 
 import pytest
 from celery import Celery
-from terminal import ROOT, Terminal, fetch, wait_for_log
 
 from celery_dlock import Lock, LockedTask, TaskSkipped, key_status
 from celery_dlock.config import runtime
-from harness.processes import ask, free_port, until
+from harness.processes import ask, free_port, python_path, until
+from harness.terminal import ROOT, Terminal, fetch, wait_for_log
 
 EXAMPLES = ROOT / "examples"
 
@@ -69,7 +69,7 @@ def test_the_retry_runs(terminal):
 
 def test_django_sends_on_commit_and_its_view_shares_the_key(terminal, onlooker):
     project, port = EXAMPLES / "django_bank", free_port()
-    terminal.env["PYTHONPATH"] = project
+    terminal.env["PYTHONPATH"] = python_path(project)
     terminal.run(f"python '{project}/manage.py' migrate --run-syncdb")
     terminal.launch(f"python '{project}/manage.py' runserver --noreload 127.0.0.1:{port}")
     (worker,) = terminal.workers("bank")

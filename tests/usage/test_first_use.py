@@ -1,7 +1,8 @@
 """The first thing that a process does with a task, done by eight threads at once."""
 
 import pytest
-from terminal import Terminal
+
+from harness.terminal import Terminal
 
 SCRIPT = """
 import os, sys, threading, time

@@ -6,7 +6,8 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from terminal import ROOT, Terminal, wait_for_log
+
+from harness.terminal import ROOT, Terminal, wait_for_log
 
 TASKS = """
 import pathlib, sys, time

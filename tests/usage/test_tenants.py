@@ -1,25 +1,23 @@
 """django-tenants and tenant-schemas-celery on PostgreSQL, with tracing headers on every message."""
 
 import json
-import os
 from xmlrpc.client import ServerProxy
 
 import pytest
 from celery.states import READY_STATES
-from terminal import ROOT, Terminal
 
 from harness.observer import Observer
 from harness.postgresql import PostgreSQL
 from harness.processes import ask, free_port, until
+from harness.terminal import ROOT, Terminal
 
 pytestmark = pytest.mark.xdist_group("postgresql")
 TENANTS = ["acme", "globex", "initech"]
 
 
 def terminal_in(folder, database, **env):
-    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     env |= {"DJANGO_SETTINGS_MODULE": "tenants.settings", "DATABASE_PORT": database.port}
-    return Terminal(folder, PYTHONPATH=paths, SITE=folder, **env)
+    return Terminal(folder, PYTHONPATH=ROOT / "tests", SITE=folder, **env)
 
 
 @pytest.fixture(scope="module")

@@ -3,23 +3,16 @@
 import json
 from importlib.metadata import version
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
-from celery import Celery, Task
+from celery import Task
 from celery.app.control import Control
 from celery.app.trace import trace_task
-from celery.bootsteps import CLOSE, RUN
-from celery.concurrency import get_implementation
 from celery.worker import state
 from celery.worker.control import Panel
-from celery.worker.loops import synloop
 from celery.worker.request import Request
-from kombu import Queue
-from kombu.common import QoS
 
-from celery_dlock import ConfigurationError
-from celery_dlock.compat import brokers, check, control, tasks, worker
+from celery_dlock.compat import brokers, control, tasks, worker
 from harness.processes import until
 
 
@@ -79,36 +72,6 @@ def test_redis_restores_a_message_once(site, message):
     assert site.broker.client.llen(site.conf["task_default_queue"]) == 1
 
 
-@pytest.mark.parametrize("kind", ["classic", "quorum"])
-def test_quorum_queues_are_detected(kind):
-    app = Celery(set_as_current=False)
-    app.conf.task_queues = [Queue("q", queue_arguments={"x-queue-type": kind})]
-    consumer = SimpleNamespace(app=app, connection=app.connection_for_read("amqp://"))
-    assert brokers.has_static_prefetch(consumer) == (kind == "quorum")
-
-
-def test_the_prefetch_count_can_be_widened_apart_from_celerys_own():
-    counts = []
-    qos = QoS(lambda prefetch_count: counts.append(prefetch_count), 4)
-    qos.update()
-    brokers.prefetch_widener(qos)(10)
-    assert qos.prev != qos.value
-    qos.update()
-    qos.set(2)
-    assert counts == [4, 14, 12]
-
-
-def test_a_consumer_without_an_event_loop_sleeps_in_drain_events():
-    timeouts = []
-    connection = SimpleNamespace(drain_events=lambda timeout: timeouts.append(timeout))
-    worker.wake_often(connection, lambda: not timeouts)
-    consumer = mock.Mock(connection=connection, amqheartbeat=0, pool=None)
-    blueprint = mock.Mock()
-    type(blueprint).state = mock.PropertyMock(side_effect=[RUN, RUN, CLOSE])
-    synloop(consumer, connection, mock.Mock(), blueprint, None, mock.Mock(), 0, None)
-    assert timeouts == [0.05, 2]
-
-
 def test_revokes_can_be_observed_on_both_sides(site, monkeypatch):
     monkeypatch.setattr(Control, "revoke", Control.revoke)
     monkeypatch.setitem(Panel.data, "revoke", Panel.data["revoke"])
@@ -119,29 +82,6 @@ def test_revokes_can_be_observed_on_both_sides(site, monkeypatch):
     Panel.data["revoke"](SimpleNamespace(app=site.app), task_id=["two"])
     assert seen == [["one"], ["two"]]
     assert "two" in state.revoked
-
-
-def test_pools_are_told_apart():
-    pools = {name: get_implementation(name) for name in ("prefork", "threads", "solo")}
-    assert [name for name, pool in pools.items() if worker.forks(pool)] == ["prefork"]
-    assert [name for name, pool in pools.items() if worker.is_solo(pool)] == ["solo"]
-
-
-@pytest.mark.parametrize(
-    ("need", "library"),
-    [
-        ("celery.app.base:Celery._gone", "celery"),
-        ("celery.app.base:Gone._tasks", "celery"),
-        ("kombu.gone:anything", "kombu"),
-    ],
-)
-def test_a_missing_private_name_is_blamed_on_its_library(monkeypatch, need, library):
-    check.check_private_names()
-    monkeypatch.setattr(tasks, "NEEDS", (need,))
-    with pytest.raises(
-        ConfigurationError, match=f"with {library} {version(library)}, which has no"
-    ):
-        check.check_private_names()
 
 
 def test_a_worker_does_not_start_without_a_private_name_that_it_needs(site):

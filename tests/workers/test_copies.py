@@ -135,7 +135,7 @@ def test_a_terminate_finds_the_run_and_not_its_waiting_copy(site):
 
 @on_both_stores
 @on_rabbitmq
-def test_an_attempt_that_dies_after_its_retry_was_sent_starts_no_second_line(site):
+def test_an_attempt_that_dies_after_its_retry_was_sent_starts_no_second_series_of_retries(site):
     site.options(acks_late=True)
     doomed = site.worker()
     call = site.send(retry=[1], on_retry_die=True)

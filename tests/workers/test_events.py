@@ -9,11 +9,11 @@ from celery import signals as celery_signals
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
-from terminal import fetch
 
 from celery_dlock import ConfigurationError, Lock, LockLost, TaskSkipped, otel, signals
 from celery_dlock.leases import events
 from harness.processes import ask, free_port, until
+from harness.terminal import fetch
 
 KINDS = ["acquired", "contended", "skipped", "released", "lost"]
 

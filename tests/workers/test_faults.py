@@ -13,21 +13,12 @@ from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
 from celery_dlock import Lock, LockLost, StoreUnavailable, TaskSkipped
 from celery_dlock.stores import open_store
+from harness.faults import LONG_LEASE, is_dead, remove_hold
 from harness.marks import on_both_stores, on_pools, on_rabbitmq, on_zookeeper
 from harness.processes import until
 from harness.proxy import Proxy
 from harness.site import LEASE
 from harness.store_suite import take
-
-# No lapse can explain what happens within a test's deadline.
-LONG_LEASE = 60
-
-
-def is_dead(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def outlast(seconds):
@@ -36,14 +27,9 @@ def outlast(seconds):
 
 
 def ledgers_of(worker):
-    """A child sends its ledger just before its first bid."""
+    """A child sends its ledger just before its first acquire request."""
     links = Path(f"/proc/{worker.pid}/fd").iterdir()
     return [link for link in links if "dlock-ledger" in os.path.realpath(link)]
-
-
-def remove_hold(site, key="k"):
-    (holder,) = site.store.read(key).holders
-    site.store.release(key, holder.owner)
 
 
 @on_both_stores
@@ -289,7 +275,7 @@ def test_a_finished_body_keeps_its_outcome_and_its_child(site):
 
 
 @on_both_stores
-def test_calls_that_arrive_in_an_outage_are_put_off_without_a_slot(site, proxy):
+def test_calls_that_arrive_in_an_outage_are_deferred_without_a_slot(site, proxy):
     site.options(max_retries=0)
     worker = site.worker(slots=1, dlock_url=proxy.url)
     proxy.cut()

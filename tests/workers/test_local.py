@@ -2,14 +2,12 @@
 
 import contextvars
 import multiprocessing
-import pickle
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from celery import Celery, shared_task
 
 from celery_dlock import (
     Lock,
@@ -17,7 +15,6 @@ from celery_dlock import (
     LockError,
     LockLost,
     LockTimeout,
-    StoreUnavailable,
     TaskSkipped,
 )
 from celery_dlock.config import runtime
@@ -47,7 +44,7 @@ def test_ten_threads_that_share_a_lock_all_get_it_one_at_a_time(site):
 
 
 @on_both_stores
-def test_acquire_gives_up_as_told_and_leaves_the_line(site):
+def test_acquire_gives_up_as_told_and_leaves_the_wait_queue(site):
     lock = Lock("k", app=site.app)
     with site.held_elsewhere():
         assert not lock.acquire(blocking=False)
@@ -75,14 +72,14 @@ def test_a_limit_admits_that_many_threads(site):
 
 
 def test_a_waiter_that_joins_twice_leaves_no_ghost(site):
-    line, turns = runtime.runtime_of(site.app).leases.wait_queue, []
+    queue, turns = runtime.runtime_of(site.app).leases.wait_queue, []
     with site.held_elsewhere():
         first = Waiter("k", 1, lambda: turns.append("first"))
-        line.join(first)
+        queue.join(first)
         site.wait_for_line(1)
-        line.join(first)
-        line.leave(first)
-        line.join(Waiter("k", 1, lambda: turns.append("second")))
+        queue.join(first)
+        queue.leave(first)
+        queue.join(Waiter("k", 1, lambda: turns.append("second")))
     assert until(lambda: turns) == ["second"]
 
 
@@ -132,7 +129,7 @@ def test_a_lock_that_was_lost_says_so(site):
 
 
 @on_both_stores
-def test_a_thousand_holds_share_one_keeper(site):
+def test_a_thousand_holds_share_one_lease_manager(site):
     locks = [Lock(str(number), app=site.app) for number in range(1000)]
     locks[0].acquire()
     threads = set(threading.enumerate())
@@ -207,24 +204,6 @@ def test_a_locked_errback_runs(site):
 
     failed = site.work.apply(["k"], {"fail": 1}, link_error=on_error.s())
     assert [note.id for note in site.seen("errback")] == [failed.id]
-
-
-def test_a_shared_task_locks_in_the_current_app(dlock):
-    @shared_task(base=LockedTask, name="shared")
-    def shared(number):
-        return shared.lock.key
-
-    assert shared(1).startswith("shared:")
-    with dlock.held(shared.s(1)), pytest.raises(TaskSkipped):
-        shared(1)
-
-
-@pytest.mark.parametrize("kind", [LockError, TaskSkipped, LockTimeout, LockLost, StoreUnavailable])
-def test_errors_survive_pickle_and_json(kind):
-    backend = Celery(backend="cache+memory://", set_as_current=False).backend
-    stored = backend.decode(backend.encode(backend.prepare_exception(kind("why"))))
-    for error in backend.exception_to_python(stored), pickle.loads(pickle.dumps(kind("why"))):
-        assert (type(error), error.args) == (kind, ("why",))
 
 
 FORK = """

@@ -1,62 +1,12 @@
 """Nothing in a message can stop a worker, and no failure of ours fails a call."""
 
-import json
-
 import pytest
 from celery import uuid
 from hypothesis import example, given, settings
-from hypothesis import strategies as st
 
-from celery_dlock.config.settings import read_header_rules
-from celery_dlock.leases.label import read_label, write_label
-from celery_dlock.messages.delivery import Delivery
-from celery_dlock.messages.header import Header, fields_of, read_header
+from harness.any_headers import headers
 from harness.marks import on_both_stores, on_pools
 from harness.processes import until
-
-texts = st.text(st.characters(exclude_categories=()), max_size=5) | st.sampled_from(
-    ["text", "a b", "a:b", "0" * 32, "f" * 60, "x" * 101, "wait", "retry", "rejected", "\ud800"]
-)
-scalars = st.none() | st.booleans() | st.integers() | st.floats() | texts
-anything = st.recursive(
-    scalars,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
-    max_leaves=4,
-)
-
-
-def some_of(**fields):
-    return st.fixed_dictionaries({}, optional=fields)
-
-
-ours = some_of(**dict.fromkeys(Header._fields, texts | anything)) | anything
-headers = some_of(
-    dlock=ours,
-    headers=some_of(dlock=ours, org=anything) | anything,
-    **{
-        "x-death": st.lists(
-            some_of(reason=st.just("rejected"), count=anything) | anything, max_size=2
-        )
-        | anything
-    },
-    **dict.fromkeys(
-        ("retries", "parent_id", "replaced_task_nesting", "dlock_orders", "org", "sent_at"),
-        anything,
-    ),
-)
-
-
-@settings(max_examples=300)
-@given(headers)
-@example({"headers": "text"})
-def test_any_headers_are_read_and_can_be_written_again(given):
-    delivery = Delivery.of_message("id", given)
-    context = read_header_rules({}).context_of(delivery.custom_headers)
-    label = write_label("task", "id", delivery.identity, delivery.header.call, context)
-    assert read_label(label.encode().decode()).context == context
-    assert not delivery.is_successor_of("an owner", "another id")
-    written = json.loads(json.dumps({"dlock": fields_of(delivery.header)}, allow_nan=False))
-    assert fields_of(read_header(written)) == fields_of(delivery.header)
 
 
 def publish(site, key, changes=(), body=None):
@@ -73,7 +23,7 @@ def publish(site, key, changes=(), body=None):
 
 
 @on_pools("prefork", "threads")
-def test_a_call_with_any_headers_waits_goes_round_and_runs(site, pool):
+def test_a_call_with_any_headers_waits_is_republished_and_runs(site, pool):
     site.options(on_contention="wait", lock_retry_delay=0.05, lock_retry_delay_max=0.1)
     site.configure(dlock_requeue_after=0.5)
     worker, calls = site.worker(pool), []
@@ -120,7 +70,7 @@ def test_a_task_id_that_is_no_utf8_is_no_outage(site):
     site.wait_for("end")
 
 
-def test_a_failure_of_our_own_puts_a_call_off(site):
+def test_a_failure_of_our_own_defers_a_call(site):
     worker = site.worker(imports=["harness.out_of_descriptors"])
     call = site.send("secret")
     until(lambda: "OSError in acquire" in worker.logs())

@@ -1,33 +1,15 @@
 """Workers of this release beside those of the first, which is taken from the history."""
 
-import os
-import subprocess
-import sys
-
 import pytest
-from terminal import ROOT
 
 from celery_dlock import TaskSkipped
+from harness.first_release import released  # noqa: F401
 from harness.marks import on_both_stores
 from harness.processes import until
 
-FIRST_RELEASE = "3a9fed9"
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The environment of a process that imports the first release."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "celery_dlock"], cwd=ROOT)
-    subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
-    env = {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "tests")])}
-    where = [sys.executable, "-c", "import celery_dlock; print(celery_dlock.__file__)"]
-    assert subprocess.check_output(where, cwd="/", env=env, text=True).startswith(str(folder))
-    return env
-
 
 @on_both_stores
-def test_old_and_new_workers_exclude_and_wake_each_other(site, released):
+def test_old_and_new_workers_exclude_and_wake_each_other(site, released):  # noqa: F811
     site.configure(dlock_lease=60)
     site.options("class_based", on_contention="wait", lock_key="{key}")
     site.worker(arguments=["-Q", "old"], env=released)
@@ -47,7 +29,7 @@ def test_old_and_new_workers_exclude_and_wake_each_other(site, released):
 
 @on_both_stores
 @pytest.mark.parametrize("options", [{}, {"countdown": 1}])
-def test_an_old_worker_ends_the_claim_of_a_new_sender(site, released, options):
+def test_an_old_worker_ends_the_claim_of_a_new_sender(site, released, options):  # noqa: F811
     site.options(unique=True)
     first = site.work.apply_async(["k"], **options)
     assert site.work.apply_async(["k"], countdown=10).id == first.id

@@ -74,8 +74,8 @@ def test_equal_sends_from_many_processes_make_one_message(site):
     site.configure(dlock_lease=60)
     spawn = multiprocessing.get_context("spawn")
     with spawn.Pool(4) as senders, spawn.Manager() as manager:
-        orders = [(site.folder, site.conf, manager.Barrier(4))] * 4
-        ids = set().union(*senders.starmap(send_many, orders))
+        arguments = [(site.folder, site.conf, manager.Barrier(4))] * 4
+        ids = set().union(*senders.starmap(send_many, arguments))
     assert len(ids) == queued(site) == 10
     site.worker(slots=1)
     assert all(site.app.AsyncResult(id).get(30) for id in ids)

@@ -56,7 +56,7 @@ def test_a_burst_on_a_free_key_keeps_its_order(site):
 
 
 @on_both_stores
-def test_tasks_on_two_workers_and_locks_share_one_line(site):
+def test_tasks_on_two_workers_and_locks_share_one_wait_queue(site):
     site.worker(slots=3)
     site.worker(arguments=["-Q", "side"])
     site.hold()
@@ -72,7 +72,7 @@ def test_tasks_on_two_workers_and_locks_share_one_line(site):
 
 @on_both_stores
 @on_pools("prefork", "threads")
-def test_the_line_moves_when_every_slot_is_blocked_in_lock_behind_its_head(site, pool):
+def test_the_wait_queue_moves_when_every_slot_is_blocked_in_lock_behind_its_head(site, pool):
     site.worker(pool, dlock_lease=60)
     with site.held_elsewhere():
         head = site.send(tag="head")
@@ -105,7 +105,7 @@ def test_a_shutdown_hands_waiters_back_before_its_last_task_ends(site):
 
 @on_both_stores
 @on_rabbitmq
-def test_a_killed_workers_waiters_are_not_lost_and_do_not_block_the_line(site):
+def test_a_killed_workers_waiters_are_not_lost_and_do_not_block_the_wait_queue(site):
     first = site.worker()
     with site.held_elsewhere():
         calls = line_up(site, 100)
@@ -182,7 +182,7 @@ def test_a_burst_keeps_its_order_through_an_outage(site, proxy):
     assert site.tags() == list(range(5))
 
 
-def test_an_eta_holds_no_key_and_no_place(site):
+def test_an_eta_holds_no_key_and_no_entry(site):
     worker = site.worker()
     late = site.work.apply_async(["k"], {"tag": "late"}, countdown=600)
     until(lambda: late.id in worker.logs())
@@ -202,7 +202,7 @@ def test_waiters_that_piled_up_keep_to_the_rate_limit(site):
 
 
 @on_both_stores
-def test_a_wait_longer_than_the_visibility_timeout_goes_round_with_its_place(site):
+def test_a_wait_longer_than_the_visibility_timeout_is_republished_with_its_rank(site):
     site.configure(broker_transport_options={"visibility_timeout": 4})
     worker = site.worker()
     with site.held_elsewhere():
@@ -215,7 +215,7 @@ def test_a_wait_longer_than_the_visibility_timeout_goes_round_with_its_place(sit
     assert sorted(site.tags()) == list(range(5))
 
 
-def test_a_message_that_goes_round_keeps_its_rank_before_later_ones(site):
+def test_a_message_that_is_republished_keeps_its_rank_before_later_ones(site):
     site.worker(dlock_requeue_after=0.5)
     patient = site.worker(arguments=["-Q", "side"])
     with site.held_elsewhere():
@@ -227,7 +227,7 @@ def test_a_message_that_goes_round_keeps_its_rank_before_later_ones(site):
         site.wait_for_line(2)
 
 
-def test_a_message_goes_round_in_its_own_encoding(site):
+def test_a_message_is_republished_in_its_own_encoding(site):
     site.configure(accept_content=["json", "pickle"])
     raw = redis.Redis.from_url(site.broker.url)
     worker = site.worker(dlock_requeue_after=0.5)
@@ -264,7 +264,7 @@ def test_a_wait_outlasts_the_consumer_timeout_of_rabbitmq(site):
 
 
 @on_both_stores
-def test_more_waiters_than_a_worker_should_hold_go_round(site):
+def test_more_waiters_than_a_worker_should_hold_are_republished(site):
     site.worker(dlock_max_waiting=5)
     site.hold()
     calls = line_up(site, 40)
@@ -312,7 +312,7 @@ def test_a_stalled_store_does_not_block_the_consumer(site, proxy):
     finish(site, calls)
 
 
-def test_an_idle_line_costs_the_store_the_same_however_long_it_is(site, store_server):
+def test_an_idle_wait_queue_costs_the_store_the_same_however_long_it_is(site, store_server):
     site.worker(dlock_lease=3)
 
     def scripts_in_a_lease():

@@ -1,4 +1,4 @@
-"""Types a Python session from the docs, given as a file, at the pace of a person."""
+"""Types a Python session from the docs, given as a file, as slowly as a person would."""
 
 import doctest
 import sys
@@ -11,7 +11,7 @@ from harness.processes import until
 
 
 def has_arrived(result):
-    """The call has ended, runs, or stands in a line that has stopped moving."""
+    """The call has ended, runs, or is in a wait queue that has stopped moving."""
     for status in all_keys(result.app):
         holders, waiters = ({who.id for who in both} for both in (status.holders, status.waiters))
         if result.id in holders | waiters:

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 
-from harness.processes import Process, until
+from harness.processes import Process, python_path, until
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 class Terminal(ExitStack):
@@ -22,6 +22,8 @@ class Terminal(ExitStack):
         self.folder, self.python = folder, python
         self.env = {"C_FORCE_ROOT": 1, "TMPDIR": folder, "PYTHONUTF8": 1, **env}
         self.env |= {"PYTHONUNBUFFERED": 1, "PYTEST_ADDOPTS": ""}
+        if python == sys.executable:
+            self.env["PYTHONPATH"] = python_path(env.get("PYTHONPATH"))
         self._numbers = count()
 
     def launch(self, line):
