@@ -1,7 +1,6 @@
 """`Lock`, for code outside tasks."""
 
 from datetime import timedelta
-from types import TracebackType
 
 from celery import Celery
 
@@ -96,9 +95,7 @@ class Lock:
         self.acquire()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         hold = self._release()
         if error is None:
             hold.check()

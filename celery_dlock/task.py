@@ -1,12 +1,12 @@
 """`LockedTask`: where locking meets Celery's task class."""
 
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
-from celery import Celery, Task
+from celery import Celery, Task, signals
 from celery.exceptions import OperationalError, Reject
 
-from celery_dlock import features, worker  # noqa: F401
+from celery_dlock import features  # noqa: F401
 from celery_dlock.compat import task_classes, tasks
 from celery_dlock.config.options import Options, TaskOptions, check_policy_of_call
 from celery_dlock.errors import ConfigurationError, LockLost
@@ -46,9 +46,9 @@ class LockedTask(TaskOptions, Task):  # type: ignore[misc]
         with tasks.binding_mutex(app):
             if task_classes.add_app_class_late(cls, app, LockedTask):
                 return cls.bind(app)
-            worker.install(app)
-            for feature in FEATURES:
-                feature.install(app)
+            app.steps["worker"].add("celery_dlock.worker.steps:Locks")
+            app.steps["consumer"].add("celery_dlock.worker.steps:LockedCalls")
+            _install()
             return super().bind(app)
 
     def _wait_until_bound(self) -> None:
@@ -126,3 +126,16 @@ class LockedTask(TaskOptions, Task):  # type: ignore[misc]
         # On a hard time limit this runs in the main process, which has no such attempt.
         if (attempt := guards.running_attempt(self)) and attempt.delivery.id == task_id:
             attempt.end()
+
+
+@cache
+def _install() -> None:
+    for feature in FEATURES:
+        feature.install()
+    signals.worker_process_init.connect(_join_supervisor, weak=False)
+
+
+def _join_supervisor(**_: object) -> None:
+    from celery_dlock.prefork import child
+
+    child.join()

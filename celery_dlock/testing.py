@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import TracebackType
 
 from celery.canvas import Signature
 
@@ -59,9 +58,7 @@ class FakeLocks:
         self._outer, runtime.stand_in = runtime.stand_in, self._leases
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         runtime.stand_in = self._outer
         self._leases.close()
 

@@ -19,11 +19,12 @@ def before_revoke_is_sent(callback: OnRevoke) -> None:
     Control.revoke = _observed_revoke(Control.revoke, callback)
 
 
-def before_revoke_is_handled(callback: OnRevoke) -> None:
-    """In a worker, whose `task_revoked` signal comes only when the message is about to run."""
+def before_revoke_is_handled(callback: OnRevoke) -> Callable[[], None]:
+    """In a worker, which sends `task_revoked` only when the message is due. Returns the undo."""
     from celery.worker.control import Panel
 
-    Panel.data["revoke"] = _observed_revoke(Panel.data["revoke"], callback)
+    Panel.data["revoke"] = _observed_revoke(revoke := Panel.data["revoke"], callback)
+    return lambda: Panel.data.update(revoke=revoke)
 
 
 def _observed_revoke(revoke: Callable[..., Any], callback: OnRevoke) -> Callable[..., Any]:
@@ -39,26 +40,21 @@ def after_purge(callback: Callable[[Celery], None]) -> None:
     """`control.purge()`, which `celery worker --purge` uses too."""
     from celery.app.control import Control
 
-    purge = Control.purge
-
-    @wraps(purge)
-    def observed(control: Control, *args: Any, **kwargs: Any) -> Any:
-        count = purge(control, *args, **kwargs)
-        callback(control.app)
-        return count
-
-    Control.purge = Control.discard_all = observed
+    Control.purge = Control.discard_all = _then(Control.purge, lambda it, *_: callback(it.app))
 
 
 def after_purge_command(callback: Callable[[], None]) -> None:
     """`celery purge`, which goes straight to the broker."""
-    from celery.bin.purge import purge as command
+    from celery.bin.purge import purge
 
-    purge = command.callback
+    purge.callback = _then(purge.callback, lambda *_: callback())
 
-    @wraps(purge)
-    def observed(*args: Any, **kwargs: Any) -> None:
-        purge(*args, **kwargs)
-        callback()
 
-    command.callback = observed
+def _then(function: Callable[..., Any], callback: Callable[..., None]) -> Callable[..., Any]:
+    @wraps(function)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        callback(*args)
+        return result
+
+    return observed

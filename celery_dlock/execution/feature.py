@@ -1,9 +1,10 @@
 """The hooks by which a module in `features/` takes part in a call's send and its attempts."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from celery import Celery, Task
+from celery import Task
 
 from celery_dlock.config.options import Options
 from celery_dlock.execution.decision import Decision, Obstacle
@@ -31,8 +32,11 @@ class Feature:
     def __init_subclass__(cls) -> None:
         FEATURES.append(cls())
 
-    def install(self, app: Celery) -> None:
-        """Hook into Celery. This is called again for each locked task of the app."""
+    def install(self) -> None:
+        """Hook into Celery. Called once in each process, when its first locked task is bound."""
+
+    def on_consumer_start(self, consumer: Any, on_stop: ExitStack) -> None:
+        """A worker has connected to its broker. `on_stop` is closed when that connection ends."""
 
     def check(self, options: Options) -> None:
         """Raise ConfigurationError for options that make no sense together."""

@@ -43,11 +43,10 @@ class Retries(Feature):
         claims = attempt.claims_at_end()
         with AFTER_THE_BODY:
             if _keeps_key(attempt) and _has_same_key(attempt, args, kwargs) and not hold.lost:
-                lifetime = lifetime_of(attempt.task, options, due_of(attempt.task, options))
-                kept = signed_claim(_name(attempt), hold.owner, attempt.label, lifetime)
-                revocation.write_with_pointer(
-                    attempt.store, delivery.id, attempt.key, [*claims, kept], [kept.name], lifetime
-                )
+                ttl = lifetime_of(attempt.task, options, due_of(attempt.task, options))
+                kept = signed_claim(_name(attempt), hold.owner, attempt.label, ttl)
+                attempt.store.write(attempt.key, [*claims, kept])
+                revocation.write_pointer(attempt.store, delivery.id, attempt.key, [kept.name], ttl)
             elif claims:
                 attempt.store.write(attempt.key, claims)
         return result
@@ -60,9 +59,8 @@ class Retries(Feature):
 
     def obstacle(self, attempt: Attempt, claim: Claim) -> Obstacle | None:
         owner, run = signer_of(claim)
-        if differences(attempt.context, run.context) or attempt.delivery.is_successor_of(
-            owner, run.id
-        ):
+        is_successor = attempt.delivery.is_successor_of(owner, run.id)
+        if is_successor or differences(attempt.context, run.context):
             return None
         return Obstacle(f"kept for the retry of {run.id}", claim.ttl, run.context)
 

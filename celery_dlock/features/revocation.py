@@ -7,8 +7,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from functools import cache
+from contextlib import ExitStack, suppress
 from time import monotonic
 from typing import Any
 
@@ -37,17 +36,18 @@ Job = Callable[[Store, str], None]
 class Revocation(Feature):
     claims = {POINTER: "", REVOKED: ""}
 
-    def install(self, app: Celery) -> None:
-        _observe_revokes()
+    def install(self) -> None:
+        control.before_revoke_is_sent(_on_revoke_sent)
+        signals.task_revoked.connect(_on_discarded, weak=False)
+        signals.task_unknown.connect(_on_unknown, weak=False)
+
+    def on_consumer_start(self, consumer: Any, on_stop: ExitStack) -> None:
+        on_stop.callback(control.before_revoke_is_handled(_on_revoke))
 
 
-def write_with_pointer(
-    store: Store, task_id: str, key: str, claims: Sequence[Claim], names: Sequence[str], ttl: float
-) -> None:
-    """Write claims on `key`, and a pointer to the `names` there that a revoke must remove."""
-    writes = {_key_of(task_id): [Claim(POINTER, json.dumps([key, *names]), ttl)]}
-    writes[key] = [*writes.get(key, ()), *claims]
-    store.write_many(writes)
+def write_pointer(store: Store, task_id: str, key: str, names: Sequence[str], ttl: float) -> None:
+    """Say which claims on `key` a revoke of this call must remove."""
+    store.write(_key_of(task_id), [Claim(POINTER, json.dumps([key, *names]), ttl)])
 
 
 def remove_pointer(attempt: Attempt) -> None:
@@ -124,19 +124,6 @@ class _Background:
 
 _background = _Background()
 os.register_at_fork(after_in_child=lambda: _Background.__init__(_background))
-
-
-@cache
-def _observe_revokes() -> None:
-    control.before_revoke_is_sent(_on_revoke_sent)
-    signals.task_revoked.connect(_on_discarded, weak=False)
-    signals.task_unknown.connect(_on_unknown, weak=False)
-    signals.worker_init.connect(lambda **_: _observe_revoke_commands(), weak=False)
-
-
-@cache
-def _observe_revoke_commands() -> None:
-    control.before_revoke_is_handled(_on_revoke)
 
 
 def _on_revoke(app: Celery, task_ids: list[str]) -> None:

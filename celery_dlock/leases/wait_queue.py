@@ -143,12 +143,6 @@ class WaitQueue:
             queue = self._queues.get((key, True))
             return bool(queue and queue.has_waiters())
 
-    def last(self, key: str) -> Waiter | None:
-        """Of the queued waiters for a key that need a slot, the one whose turn comes last."""
-        with self._changed:
-            queue = self._queues.get((key, True))
-            return queue.queued[-1] if queue and queue.queued else None
-
     def close(self) -> None:
         with self._changed:
             self._closed = True

@@ -1,5 +1,6 @@
 """The bootsteps that start and stop all this with the worker."""
 
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ from celery_dlock.compat.check import check_private_names
 from celery_dlock.compat.worker import forks
 from celery_dlock.config.runtime import check_tasks, runtime_of
 from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
+from celery_dlock.execution.feature import FEATURES
 from celery_dlock.leases.events import logger
 from celery_dlock.leases.interrupt import accept_signals
 from celery_dlock.prefork.supervisor import Supervisor
@@ -61,15 +63,20 @@ class Locks(bootsteps.StartStopStep):  # type: ignore[misc]
 
 
 class LockedCalls(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Tells the driver when the connection to the broker comes and goes."""
+    """Tells the driver and the features when the connection to the broker comes and goes."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
+    _on_stop = ExitStack()
 
     def start(self, consumer: Any) -> None:
         survive_lost_redis(consumer)
         _drivers[consumer.app].connect()
+        self._on_stop = ExitStack()
+        for feature in FEATURES:
+            feature.on_consumer_start(consumer, self._on_stop)
 
     def stop(self, consumer: Any) -> None:
+        self._on_stop.close()
         if driver := _drivers.get(consumer.app):
             driver.disconnect(for_good=consumer.blueprint.state != bootsteps.RUN)
 

@@ -1,13 +1,15 @@
 """`unique`: a send is dropped if an equal call, its original, will serve it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from celery import Celery, Task
+from celery import Task, signals
 
 from celery_dlock.compat import control
 from celery_dlock.compat.tasks import publishes_as_given, shares_results
+from celery_dlock.config.runtime import runtime_of
 from celery_dlock.execution.attempt import Attempt
 from celery_dlock.execution.decision import Action, Decision
 from celery_dlock.execution.feature import Feature, Publish, kind_of
@@ -15,6 +17,7 @@ from celery_dlock.features import revocation
 from celery_dlock.features.unique import queued
 from celery_dlock.features.unique.equality import fixed_route
 from celery_dlock.features.unique.intercept import decide_at_once, decide_at_publish
+from celery_dlock.features.unique.receipts import Receipts
 from celery_dlock.leases.label import label_id
 from celery_dlock.stores.base import Claim
 
@@ -29,9 +32,15 @@ class Unique(Feature):
         queued.ALIVE: "",
     }
 
-    def install(self, app: Celery) -> None:
-        app.steps["consumer"].add(f"{__name__}.receipts:UniqueReceipts")
-        _observe_purges()
+    def install(self) -> None:
+        control.after_purge(queued.remove_all)
+
+    def on_consumer_start(self, consumer: Any, on_stop: ExitStack) -> None:
+        receipts = Receipts(runtime_of(consumer.app).leases.store)
+        receipts.job.start()
+        on_stop.callback(receipts.job.stop)
+        signals.task_received.connect(receipts.receive, sender=consumer, weak=False)
+        on_stop.callback(signals.task_received.disconnect, receipts.receive, sender=consumer)
 
     def call_behind(self, claim: Claim) -> tuple[None, str | None]:
         return None, queued.read(claim)[1] if kind_of(claim.name) == queued.QUEUED else None
@@ -72,8 +81,3 @@ class Unique(Feature):
 
     def after_waiting(self, attempt: Attempt) -> None:
         revocation.remove_pointer(attempt)
-
-
-@cache
-def _observe_purges() -> None:
-    control.after_purge(queued.remove_all)

@@ -3,17 +3,13 @@
 A broker may hide a dead worker's messages for an hour, and sends must not be dropped for those.
 """
 
-import threading
-from collections import deque
+from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from celery import bootsteps, signals
-
-from celery_dlock.config.runtime import runtime_of
+from celery_dlock.compat import threads
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.features.unique.queued import ALIVE, MAX_CONFLICTS, Queued, worker_key
-from celery_dlock.leases.events import logger
 from celery_dlock.leases.ids import new_id
 from celery_dlock.messages.header import read_header
 from celery_dlock.stores.base import Claim, Store
@@ -22,22 +18,6 @@ ALIVE_FOR = 2.0
 HEARTBEAT_EVERY = 0.25
 # Most calls have started by then, and cost nothing here.
 SIGN_AFTER = 0.01
-
-
-class UniqueReceipts(bootsteps.StartStopStep):  # type: ignore[misc]
-    requires = ("celery.worker.consumer.tasks:Tasks",)
-    _receipts: "Receipts | None" = None
-
-    def start(self, consumer: Any) -> None:
-        self._receipts = Receipts(runtime_of(consumer.app).leases.store)
-        signals.task_received.connect(self._receipts.receive, sender=consumer, weak=False)
-
-    def stop(self, consumer: Any) -> None:
-        if self._receipts:
-            signals.task_received.disconnect(self._receipts.receive, sender=consumer)
-            self._receipts.close()
-
-    shutdown = stop
 
 
 class Receipts:
@@ -49,39 +29,31 @@ class Receipts:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._worker = new_id()
-        self._unsigned: deque[Any] = deque()
+        self._unsigned: dict[Any, float] = {}
+        """Requests, with the time at which to sign for each."""
         self._signed: list[Any] = []
-        self._next_heartbeat = 0.0
-        self._received, self._closed = threading.Event(), threading.Event()
-        self._thread: threading.Thread | None = None
+        self._next_heartbeat, self._is_store_down = 0.0, False
+        self.job = threads.Job("receipts", self.sign_due, self._pause)
 
     def receive(self, request: Any, **_: object) -> None:
         if read_header(request.request_dict).call:
-            self._unsigned.append(request)
-            self._received.set()
-            if not self._thread:
-                self._thread = threading.Thread(
-                    target=self._run, name="dlock-receipts", daemon=True
-                )
-                self._thread.start()
+            self._unsigned[request] = monotonic() + SIGN_AFTER
+            if len(self._unsigned) == 1:
+                self.job.wake()
 
-    def close(self) -> None:
-        self._closed.set()
-        self._received.set()
+    def _pause(self) -> float:
+        return SIGN_AFTER if self._unsigned and not self._is_store_down else HEARTBEAT_EVERY
 
-    def _run(self) -> None:
-        while not self._closed.wait(SIGN_AFTER):
-            self._received.clear()
-            try:
-                self._heartbeat()
-                for _ in range(len(self._unsigned)):
-                    self._sign_next()
-            except Exception as error:
-                if not isinstance(error, StoreUnavailable):
-                    logger.exception("Signing for a unique call failed.")
-                self._closed.wait(HEARTBEAT_EVERY)
-            if not (self._unsigned or self._closed.is_set()):
-                self._received.wait(HEARTBEAT_EVERY if self._signed else None)
+    def sign_due(self) -> None:
+        self._is_store_down = True
+        with suppress(StoreUnavailable):
+            self._heartbeat()
+            for request, due in self._unsigned.copy().items():
+                # Moved to the end, so that one on a dead shard does not hold up the others.
+                self._unsigned[request] = self._unsigned.pop(request)
+                if not _is_waiting(request) or (monotonic() >= due and self._sign(request)):
+                    del self._unsigned[request]
+            self._is_store_down = False
 
     def _heartbeat(self, is_needed: bool = False) -> None:
         if monotonic() >= self._next_heartbeat:
@@ -91,14 +63,6 @@ class Receipts:
                 self._store.show_presence(worker_key(self._worker))
                 self._store.write(worker_key(self._worker), [alive])
                 self._next_heartbeat = monotonic() + HEARTBEAT_EVERY
-
-    def _sign_next(self) -> None:
-        request, is_done = self._unsigned.popleft(), False
-        try:
-            is_done = not _is_waiting(request) or self._sign(request)
-        finally:
-            if not is_done:
-                self._unsigned.append(request)
 
     def _sign(self, request: Any) -> bool:
         """False if the sender has not yet written all the claims, so that this must be repeated."""

@@ -173,7 +173,7 @@ class _Send:
         ]
         if not former.replace(self._store, claims):
             return False
-        revocation.write_with_pointer(self._store, self._id, self._key, [], names, self._lifetime)
+        revocation.write_pointer(self._store, self._id, self._key, names, self._lifetime)
         return True
 
     def publish(self, publish: PublishAs) -> None:
