@@ -18,20 +18,16 @@ Address = tuple[str, dict[str, Any]]
 
 def borrow(app: Celery) -> Address:
     """The broker if it is Redis, or else the result backend."""
-    broker, backend = _urls(app)
-    if scheme_of(broker) == "memory":
+    setting, url, transport = _source(app)
+    if scheme_of(url) == "memory":
         return "memory://", {}
-    if scheme_of(broker) in REDIS_SCHEMES:
-        url, read, setting = broker, _read_broker, "broker_url"
-    elif scheme_of(backend) in REDIS_SCHEMES:
-        url, read, setting = backend, _read_backend, "result_backend"
-    else:
+    if not url:
         raise ConfigurationError(
             "Locks need a store, and neither the broker nor the result backend is Redis. "
             "Set dlock_url, for example to 'redis://host:6379/0' or 'zookeeper://host:2181'."
         )
     try:
-        url, options = read(app, url)
+        url, options = (_read_broker if setting == "broker_url" else _read_backend)(app, url)
     except (ValueError, TypeError, KeyError, ImportError, AttributeError) as error:
         # Its message may quote a password.
         raise ConfigurationError(
@@ -39,7 +35,6 @@ def borrow(app: Celery) -> Address:
             "number, query and TLS settings, and percent-encode the password."
         ) from None
     shared = ["master_name", "sentinel_kwargs"] if scheme_of(url) == "sentinel" else []
-    transport = _transport_options(app)
     options |= {name: transport.get(name) for name in shared}
     if not options["credential_provider"]:
         options["credential_provider"] = transport.get("credential_provider")
@@ -48,29 +43,26 @@ def borrow(app: Celery) -> Address:
 
 def borrowed_prefix(app: Celery, prefix: str) -> str:
     """Apps that Celery keeps apart on one Redis get different prefixes."""
-    prefix = (_transport_options(app).get("global_keyprefix") or "") + prefix
-    broker, backend = map(scheme_of, _urls(app))
-    if broker not in (*REDIS_SCHEMES, "memory") and backend in REDIS_SCHEMES:
+    setting, _, transport = _source(app)
+    prefix = (transport.get("global_keyprefix") or "") + prefix
+    if setting == "result_backend":
         with app.connection_for_write() as connection:
             if connection.virtual_host not in (None, "", "/"):
                 prefix += f"@{connection.virtual_host}"
     return prefix
 
 
-def _urls(app: Celery) -> tuple[str, str]:
+def _source(app: Celery) -> tuple[str, str, Mapping[str, Any]]:
+    """The setting that is borrowed, its URL and its transport options. Empty if there is none."""
     conf = app.conf
-    broker = values.urls("broker_url", conf.broker_write_url)
-    return broker, values.urls("result_backend", app.backend_cls or conf.result_backend)
-
-
-def _transport_options(app: Celery) -> Mapping[str, Any]:
-    """Of whichever is borrowed."""
-    broker, backend = map(scheme_of, _urls(app))
-    if broker in REDIS_SCHEMES:
-        return app.conf.broker_transport_options or {}
-    if broker != "memory" and backend in REDIS_SCHEMES:
-        return app.conf.get("result_backend_transport_options") or {}
-    return {}
+    if scheme_of(url := values.urls("broker_url", conf.broker_write_url)) == "memory":
+        return "broker_url", url, {}
+    if scheme_of(url) in REDIS_SCHEMES:
+        return "broker_url", url, conf.broker_transport_options or {}
+    url = values.urls("result_backend", app.backend_cls or conf.result_backend)
+    if scheme_of(url) in REDIS_SCHEMES:
+        return "result_backend", url, conf.get("result_backend_transport_options") or {}
+    return "", "", {}
 
 
 def _read_broker(app: Celery, url: str) -> Address:
