@@ -18,8 +18,8 @@ from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.prefork import starts, subprocesses
 from celery_dlock.prefork.ledger import LedgerWriter
 from celery_dlock.stores.base import Claim, Store
-from celery_dlock.stores.descriptors import Entrance
-from celery_dlock.stores.proxy import RelayedStore
+from celery_dlock.stores.descriptors import Sender
+from celery_dlock.stores.proxy import ProxyClient
 
 KILL_TIMEOUT = 1.0
 """How many seconds we wait for killed processes to be gone."""
@@ -64,16 +64,16 @@ def join() -> None:
     app = app_or_default()
     settings = read_settings(app)
     if setup.proxy:
-        store: Store = RelayedStore(_entrance(setup.proxy), setup.address, settings.lease)
+        store: Store = ProxyClient(_sender(setup.proxy), setup.address, settings.lease)
     else:
         store = settings.open_store()
-    leases = ChildLeaseManager(store, LedgerWriter(_entrance(setup.supervisor)))
+    leases = ChildLeaseManager(store, LedgerWriter(_sender(setup.supervisor)))
     runtime.install(app, runtime.Runtime(settings, leases))
     accept_signals()
 
 
-def _entrance(inherited: Inherited) -> Entrance:
-    return Entrance(fileno=inherited.number)
+def _sender(inherited: Inherited) -> Sender:
+    return Sender(fileno=inherited.number)
 
 
 class ChildLeaseManager(LeaseManager):

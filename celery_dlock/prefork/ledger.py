@@ -18,7 +18,7 @@ from celery_dlock.errors import StoreUnavailable
 from celery_dlock.leases.hold import Hold, Ledger
 from celery_dlock.prefork.subprocesses import Marker
 from celery_dlock.stores import descriptors
-from celery_dlock.stores.descriptors import Entrance
+from celery_dlock.stores.descriptors import Sender
 
 # The first row is the header. Each other row is for one hold: the child fills in its start, and
 # the supervisor writes the outcome of its own renewals at its end.
@@ -45,7 +45,7 @@ class Row(NamedTuple):
 
 
 class LedgerWriter(Ledger):
-    def __init__(self, supervisor: Entrance) -> None:
+    def __init__(self, supervisor: Sender) -> None:
         self._supervisor = supervisor
         self._descriptor: int | None = None
         self._size = 0

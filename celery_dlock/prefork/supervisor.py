@@ -18,7 +18,7 @@ from celery_dlock.prefork import starts, subprocesses
 from celery_dlock.prefork.child import KILL_TIMEOUT, SETUP, Inherited, Setup
 from celery_dlock.prefork.ledger import LedgerReader, Row
 from celery_dlock.stores import descriptors
-from celery_dlock.stores.proxy import Relay
+from celery_dlock.stores.proxy import ProxyServer
 
 # If the supervisor stops reading a ledger, renewals end after this fraction of the lease.
 RENEW_UNSEEN_FOR = 2 * RENEW_EVERY
@@ -45,8 +45,8 @@ class Supervisor:
         self._receiver = socket.socket(fileno=receiver)
         self._receiver.setblocking(False)
         store = self._leases.store
-        self._proxy = Relay(lambda: store) if store.tied_to_process else None
-        proxy = Inherited(self._proxy.entrance.fileno()) if self._proxy else None
+        self._proxy = ProxyServer(lambda: store) if store.tied_to_process else None
+        proxy = Inherited(self._proxy.sender.fileno()) if self._proxy else None
         writer, sender = Inherited(starts.writers[pipe]), Inherited(self._sender.fileno())
         setup = Setup(os.getpid(), pipe, writer, sender, proxy, store.address)
         inherited_by_children()[SETUP] = setup

@@ -10,7 +10,6 @@ from array import array
 
 Sender = _socket.socket
 """The sending end. It is no gevent socket, so any thread may use it."""
-Entrance = Sender
 
 
 def channel() -> tuple[Sender, int]:

@@ -36,7 +36,6 @@ class ProxyServer:
     def __init__(self, open_store: Callable[[], Store]) -> None:
         self._open_store = open_store
         self.sender, self._receiver = descriptors.channel()
-        self.entrance = self.sender
         threads.spawn(self._accept, "dlock-proxy")
 
     def _accept(self) -> None:
@@ -157,6 +156,3 @@ class NativeThreadStore(ProxyClient):
             self._call("close")
         self._server.close()
         super().close()
-
-
-Relay, RelayedStore = ProxyServer, ProxyClient
