@@ -171,5 +171,6 @@ class Site(Observer):
     def _detach_results(self):
         """A result that is collected later would try to unsubscribe at a server that is gone."""
         for result in gc.get_objects():
-            if type(result) is AsyncResult and result.app is self.app:
+            # `isinstance` would evaluate every lazy proxy in the process.
+            if issubclass(type(result), AsyncResult) and result.app is self.app:
                 result.backend = None

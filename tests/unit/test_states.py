@@ -91,6 +91,12 @@ def test_a_disconnect_returns_a_call_unless_the_pool_may_be_starting_it():
     assert causes_of(Effect.RECALL) == ways_into(State.RECALLED)
 
 
+def test_every_answer_of_the_pool_takes_a_call_out_of_it():
+    refusals = [Event.MUST_WAIT, Event.KEY_CLOSED, Event.MUST_BACK_OFF, Event.STORE_DOWN]
+    answers = product(IN_POOL, [Event.START, Event.SKIP, Event.DROP, *refusals])
+    assert [answer for answer in answers if transition(*answer).state in IN_POOL] == []
+
+
 def test_no_entry_is_left_behind_in_the_wait_queue():
     found = reachable(State.ARRIVED, {Effect.ENQUEUE}, {Effect.DEQUEUE})
     assert found == {(state, state in (State.QUEUED, State.ON_TURN)) for state in State}
