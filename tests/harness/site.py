@@ -146,7 +146,7 @@ class Site(Observer):
     def status(self, key="k"):
         return key_status(key, app=self.app)
 
-    def wait_for_line(self, length, key="k"):
+    def wait_for_waiters(self, length, key="k"):
         until(lambda: self.status(key).waiting == length, what=f"{length} wait for {key}")
 
     def wait_until_free(self, key="k"):

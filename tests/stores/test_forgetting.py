@@ -72,7 +72,7 @@ def test_a_long_run_finishes_alone_when_the_store_is_emptied(site, store_server,
 
     fault(store_server)
     rival = site.send()
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     assert [(h.id, h.token) for h in site.status().holders] == [(holder.id, token)]
     fault(store_server)
     assert not Lock("k", app=site.app).acquire(blocking=False)

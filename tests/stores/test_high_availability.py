@@ -71,7 +71,7 @@ def holder_and_waiters(site, group=None):
     site.options(on_contention="wait")
     site.worker()
     results = [site.hold(check=True), *(site.send(tag=number) for number in range(3))]
-    site.wait_for_line(3)
+    site.wait_for_waiters(3)
     yield
     assert site.send("another key").get(60)
     assert len(site.seen("start", key="k")) == 1

@@ -24,7 +24,7 @@ def test_calls_on_healthy_shards_run_and_wait_their_turn(site, folder, fault):
         holds = [(key, take(other, key)[0]) for key in with_lines]
         put_off = [site.send(key) for key in with_lines]
         for key in with_lines:
-            site.wait_for_line(1, key)
+            site.wait_for_waiters(1, key)
         dead.kill(fault)
         put_off.append(site.send(without[0]))
         until(lambda: "lock store is unavailable" in worker.logs())
@@ -32,7 +32,7 @@ def test_calls_on_healthy_shards_run_and_wait_their_turn(site, folder, fault):
 
         holder = site.hold(healthy[0])
         calls = [site.send(key, tag=number) for number in range(3) for key in healthy]
-        site.wait_for_line(3, healthy[0])
+        site.wait_for_waiters(3, healthy[0])
         site.open("go")
         assert all(call.get(30) for call in [holder, *calls])
         assert site.tags(key=healthy[0]) == [None, 0, 1, 2]

@@ -39,7 +39,7 @@ def test_list_says_why_a_task_is_not_running(site, dlock):
     site.worker()
     holder = site.hold("account:1")
     waiters = [site.app.tasks["class_based"].delay("account:1") for _ in range(3)]
-    site.wait_for_line(3, "account:1")
+    site.wait_for_waiters(3, "account:1")
     retrying = site.send("backing off", retry=[600])
     site.started(retrying)
     site.wait_until_free("backing off")

@@ -26,7 +26,7 @@ def test_another_tenants_call_waits_and_the_same_tenants_is_skipped(site, protoc
     with pytest.raises(TaskSkipped):
         send_for(site, "secret-a").get(30)
     others = [send_for(site, "secret-b"), send_for(site, "secret-c"), site.send()]
-    site.wait_for_line(3)
+    site.wait_for_waiters(3)
     assert "secret" not in str(list(site.store.scan()))
     site.open("go")
     assert len({call.get(30) for call in [holder, *others]}) == 4
@@ -80,7 +80,7 @@ def test_a_header_in_the_key_lets_tenants_run_side_by_side(site, settings, optio
     holders = [send_for(site, org, gate="go") for org in "ab"]
     keys = [site.started(holder).lock for holder in holders]
     later = send_for(site, "a", call=["k", {}])
-    site.wait_for_line(1, keys[0])
+    site.wait_for_waiters(1, keys[0])
     assert key_status(site.work.s("k").set(headers={"org": "b"})).key == keys[1] != keys[0]
     site.open("go")
     assert later.get(30)
@@ -146,7 +146,7 @@ def test_one_call_can_choose_its_policy(site):
         site.work.s("k").set(on_contention="Wait").delay(),
         site.app.send_task("work", ["k"], on_contention="wait"),
     ]
-    site.wait_for_line(3)
+    site.wait_for_waiters(3)
     calls.append(site.work.apply_async(["k"], on_contention="retry"))
     site.wait_for("published", 2)
     site.open("go")

@@ -71,7 +71,7 @@ def test_what_rabbitmq_redelivers_while_it_runs_runs_once(site):
         original = site.hold()
         link.cut()
         second = site.worker()
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
         site.open("go")
         until(lambda: DROPPED in second.logs())
     assert [note.token for note in site.seen("start")] == [original.get(30)]
@@ -128,7 +128,7 @@ def test_a_terminate_finds_the_run_and_not_its_waiting_copy(site):
     site.worker()
     site.started(original)
     publish(site, message, "copy", redelivered=True)
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     original.revoke(terminate=True, signal="SIGKILL")
     site.wait_until_free()
 
@@ -190,7 +190,7 @@ def test_an_id_that_is_sent_again_runs_again_and_no_skip_overwrites_it(site):
     first = site.work.apply_async(["k"], {"gate": "one", "fail": 1}, task_id="same")
     site.started(first)
     site.work.apply_async(["k"], {"fail": 1}, task_id="same")
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     site.open("one")
     site.wait_for("on_failure", 2)
     site.wait_until_free()

@@ -183,7 +183,7 @@ def test_flower_shows_a_skip_as_revoked_and_the_log_has_each_event(site):
     with pytest.raises(TaskSkipped):
         skipped.get(30)
     waiter = site.app.tasks["class_based"].delay("k")
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     until(lambda: list(map(state, [holder, skipped, waiter])) == ["STARTED", "REVOKED", "RECEIVED"])
     site.open("go")
     until(lambda: state(holder) == "SUCCESS")

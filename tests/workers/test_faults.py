@@ -43,7 +43,7 @@ class TestAChildDies:
     def test_killed(self, site):
         holder = site.hold()
         waiter = site.send()
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
         os.kill(site.started(holder).pid, signal.SIGKILL)
         assert waiter.get(20)
         with pytest.raises(WorkerLostError):
@@ -128,7 +128,7 @@ def test_a_cold_shutdown_leaves_nothing_behind(site, pool, store_server):
     worker = site.worker(pool)
     site.hold()
     site.send()
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     worker.signal("SIGQUIT")
     worker.wait()
     assert not any(site.store.read("k"))
@@ -164,12 +164,12 @@ def test_a_lost_broker_connection_drops_no_hold_and_no_waiter(site):
         worker = site.worker(broker_url=link.route(site.broker.url))
         holder = site.hold()
         waiters = [site.send(tag=number) for number in range(3)]
-        site.wait_for_line(3)
+        site.wait_for_waiters(3)
         link.cut()
         until(lambda: "Connection to broker lost" in worker.logs())
         assert not Lock("k", app=site.app).acquire(timeout=LEASE)
         link.heal()
-        site.wait_for_line(3)
+        site.wait_for_waiters(3)
         site.open("go")
         for result in holder, *waiters:
             assert result.get(60)
@@ -338,7 +338,7 @@ def test_a_thread_that_waits_when_an_outage_begins_does_not_block_for_ever(site,
         for key in "abc":
             take(holder, key)
             waiting.append(threads.submit(Lock(key, app=site.app).acquire, timeout=30))
-            site.wait_for_line(1, key)
+            site.wait_for_waiters(1, key)
         proxy.cut()
         assert [type(each.exception()) for each in waiting] == [StoreUnavailable] * 3
 
@@ -503,7 +503,7 @@ def test_wall_clocks_that_disagree_and_jump_change_nothing(site):
     waiters = []
     for number, queue in enumerate([None, "side", None, "side"]):
         waiters.append(site.app.send_task("class_based", ["k"], {"tag": number}, queue=queue))
-        site.wait_for_line(number + 1)
+        site.wait_for_waiters(number + 1)
     outlast(LEASE * 1.5)
     site.open("go")
     for result in holder, *waiters:

@@ -51,7 +51,7 @@ def test_acquire_gives_up_as_told_and_leaves_the_wait_queue(site):
         assert not lock.acquire(timeout=0.2)
         with pytest.raises(LockError, match="has not acquired"):
             lock.release()
-        site.wait_for_line(0)
+        site.wait_for_waiters(0)
     assert lock.acquire(timeout=30)
     lock.release()
 
@@ -76,7 +76,7 @@ def test_a_waiter_that_joins_twice_leaves_no_ghost(site):
     with site.held_elsewhere():
         first = Waiter("k", 1, lambda: turns.append("first"))
         queue.join(first)
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
         queue.join(first)
         queue.leave(first)
         queue.join(Waiter("k", 1, lambda: turns.append("second")))
@@ -180,9 +180,9 @@ def test_a_local_call_blocks_until_its_turn_or_its_timeout(site, policy):
         with site.held_elsewhere():
             with pytest.raises(LockTimeout):
                 site.app.tasks["class_based"].apply(["k"]).get()
-            site.wait_for_line(0)
+            site.wait_for_waiters(0)
             call = thread.submit(site.work, "k")
-            site.wait_for_line(1)
+            site.wait_for_waiters(1)
             assert not site.seen()
         assert call.result(30)
 

@@ -58,7 +58,7 @@ def test_a_task_id_of_a_megabyte_waits_and_runs(site):
     site.worker()
     with site.held_elsewhere():
         call = publish(site, "k", {"id": "x" * 2**20})
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
     until(call.ready)
     assert call.successful()
 

@@ -178,24 +178,24 @@ def test_a_holder_never_shuts_out_its_successors(site):
     work = site.work
 
     link = chain(work.si("chain", linger="chain"), work.si("chain")).delay()
-    site.wait_for_line(1, "chain")
+    site.wait_for_waiters(1, "chain")
     site.open("chain")
     assert link.get(30)
 
     site.send("result", linger="result").get(30)
     after_result = site.send("result")
-    site.wait_for_line(1, "result")
+    site.wait_for_waiters(1, "result")
     site.open("result")
     assert after_result.get(30)
 
     site.send("sent", send={}, gate="sent")
-    site.wait_for_line(1, "sent")
+    site.wait_for_waiters(1, "sent")
     site.open("sent")
     assert site.app.AsyncResult(site.wait_for("sent").id).get(30)
 
     with Lock("lock", app=site.app):
         from_lock = site.send("lock")
-        site.wait_for_line(1, "lock")
+        site.wait_for_waiters(1, "lock")
     assert from_lock.get(30)
 
     assert site.send("replaced", replace={"tag": "replacement"}).get(30)
@@ -259,7 +259,7 @@ def test_a_timeout_is_an_ordinary_failure(site, policy):
         result.get(30)
     assert site.wait_for("errback").error == site.wait_for("on_failure").error == "LockTimeout"
     assert "late" not in site.tags()
-    site.wait_for_line(0)
+    site.wait_for_waiters(0)
 
 
 @on_both_stores

@@ -73,7 +73,7 @@ def test_a_retry_that_is_later_than_its_claim_waits_and_runs(site):
     until(lambda: not claims(site))
     with site.held_elsewhere():
         site.worker()
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
     assert call.get(30)
 
 

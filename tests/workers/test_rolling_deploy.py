@@ -20,7 +20,7 @@ def test_old_and_new_workers_exclude_and_wake_each_other(site, released):  # noq
         with pytest.raises(TaskSkipped):
             site.work.apply_async(["k"], queue=second).get(30)
         waiter = site.app.send_task("class_based", ["k"], queue=second, headers={"org": "a"})
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
         site.open(first)
         assert waiter.get(10) > holder.get(10)
         site.wait_until_free()

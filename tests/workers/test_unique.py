@@ -308,7 +308,7 @@ def test_the_call_that_a_holders_send_was_dropped_for_does_not_give_up(site, pol
     due_soon = site.work.apply_async(["k"], script, countdown=3)
     site.open("go")
     assert site.wait_for("sent").id == due_soon.id
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     site.open("end")
     assert due_soon.get(30)
 
@@ -391,7 +391,7 @@ def test_under_wait_sends_during_a_run_give_exactly_one_more(site):
     running = site.hold()
     requests = [site.send(gate="go") for _ in range(3)]
     assert len({running.id, *(request.id for request in requests)}) == 2
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     assert site.send(gate="go").id == requests[0].id
     site.open("go")
     assert requests[0].get(30)
@@ -446,7 +446,7 @@ def test_a_send_right_after_a_terminate_runs(site):
     running.revoke(terminate=True)
     until(lambda: not revocation.is_pending(running.id))
     again = site.send(**script)
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     site.open("go")
     assert again.get(30)
 

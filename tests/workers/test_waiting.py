@@ -40,7 +40,7 @@ def test_waiters_take_no_slot_and_run_in_the_order_of_sending(site, pool):
     site.hold()
     calls = line_up(site, 30)
     assert_others_flow(site)
-    site.wait_for_line(30)
+    site.wait_for_waiters(30)
     assert {call.state for call in calls} == {"PENDING"}
     finish(site, calls)
     assert site.tags(key="k") == [None, *range(30)]
@@ -64,7 +64,7 @@ def test_tasks_on_two_workers_and_locks_share_one_wait_queue(site):
     calls = []
     for number, (name, queue) in enumerate(ways + ways[:3]):
         calls.append(site.app.send_task(name, ["k"], {"tag": number}, queue=queue))
-        site.wait_for_line(number + 1)
+        site.wait_for_waiters(number + 1)
     site.open("go")
     site.wait_for("end", 9)
     assert site.tags() == [None, *range(8)]
@@ -76,10 +76,10 @@ def test_the_wait_queue_moves_when_every_slot_is_blocked_in_lock_behind_its_head
     site.worker(pool, dlock_lease=60)
     with site.held_elsewhere():
         head = site.send(tag="head")
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
         for _ in range(2):
             site.app.tasks["with_lock"].delay("k")
-        site.wait_for_line(3)
+        site.wait_for_waiters(3)
     assert head.get(30)
     site.wait_for("end", 3)
 
@@ -92,11 +92,11 @@ def test_a_shutdown_hands_waiters_back_before_its_last_task_ends(site):
     site.wait_for("plain")
     with site.held_elsewhere():
         calls = line_up(site, 10)
-        site.wait_for_line(10)
+        site.wait_for_waiters(10)
         site.shut_down(first)
-        site.wait_for_line(0)
+        site.wait_for_waiters(0)
         site.worker()
-        site.wait_for_line(10)
+        site.wait_for_waiters(10)
     finish(site, calls)
     site.open("last")
     assert first.wait() == 0
@@ -109,7 +109,7 @@ def test_a_killed_workers_waiters_are_not_lost_and_do_not_block_the_wait_queue(s
     first = site.worker()
     with site.held_elsewhere():
         calls = line_up(site, 100)
-        site.wait_for_line(100)
+        site.wait_for_waiters(100)
         site.worker()
         first.kill()
     finish(site, calls)
@@ -120,7 +120,7 @@ def test_waiters_outlive_a_wiped_store_in_order(site, store_server):
     site.worker()
     site.hold()
     calls = line_up(site, 10)
-    site.wait_for_line(10)
+    site.wait_for_waiters(10)
     store_server.restart()
     finish(site, calls)
     assert site.tags() == [None, *range(10)]
@@ -134,7 +134,7 @@ def test_timeout_revoke_and_expiry_end_a_wait_while_every_slot_is_taken(site):
     impatient = site.app.tasks["class_based"].delay("k")
     revoked, expiring = site.send(), site.work.apply_async(["k"], expires=3)
     last = site.send(tag="last")
-    site.wait_for_line(4)
+    site.wait_for_waiters(4)
     site.app.tasks["plain"].delay(gate="go")
     revoked.revoke()
     for call, error in (impatient, LockTimeout), (revoked, TaskRevokedError):
@@ -142,7 +142,7 @@ def test_timeout_revoke_and_expiry_end_a_wait_while_every_slot_is_taken(site):
             call.get(30)
     with pytest.raises(TaskRevokedError):
         expiring.get(30)
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     finish(site, [last])
     assert site.tags() == [None, "last"]
 
@@ -195,7 +195,7 @@ def test_waiters_that_piled_up_keep_to_the_rate_limit(site):
     site.worker()
     with site.held_elsewhere():
         calls = line_up(site, 4)
-        site.wait_for_line(4)
+        site.wait_for_waiters(4)
     finish(site, calls)
     starts = site.seen("start")
     assert starts[-1].at - starts[0].at > 1
@@ -207,9 +207,9 @@ def test_a_wait_longer_than_the_visibility_timeout_is_republished_with_its_rank(
     worker = site.worker()
     with site.held_elsewhere():
         calls = line_up(site, 5)
-        site.wait_for_line(5)
+        site.wait_for_waiters(5)
         until(lambda: worker.logs().count("received") == 10)
-        site.wait_for_line(5)
+        site.wait_for_waiters(5)
         assert [waiter.id for waiter in site.status().waiters] == [call.id for call in calls]
     finish(site, calls)
     assert sorted(site.tags()) == list(range(5))
@@ -220,11 +220,11 @@ def test_a_message_that_is_republished_keeps_its_rank_before_later_ones(site):
     patient = site.worker(arguments=["-Q", "side"])
     with site.held_elsewhere():
         first = site.send(tag="first")
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
         site.work.apply_async(["k"], {"tag": "second"}, queue="side")
         until(lambda: "received" in patient.logs() and site.logs().count("received") > 5)
         until(lambda: [waiter.id for waiter in site.status().waiters][:1] == [first.id])
-        site.wait_for_line(2)
+        site.wait_for_waiters(2)
 
 
 def test_a_message_is_republished_in_its_own_encoding(site):
@@ -304,7 +304,7 @@ def test_a_stalled_store_does_not_block_the_consumer(site, proxy):
     site.worker(dlock_url=proxy.url, dlock_lease=60)
     site.hold()
     calls = line_up(site, 1)
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     proxy.stall()
     calls += line_up(site, 20)
     assert site.app.tasks["plain"].delay().get(20)
@@ -325,10 +325,10 @@ def test_an_idle_wait_queue_costs_the_store_the_same_however_long_it_is(site, st
 
     site.hold()
     line_up(site, 5)
-    site.wait_for_line(5)
+    site.wait_for_waiters(5)
     short = scripts_in_a_lease()
     line_up(site, 500, ignore_result=True)
-    site.wait_for_line(505)
+    site.wait_for_waiters(505)
     assert scripts_in_a_lease() < short * 2
 
 
@@ -346,7 +346,7 @@ def test_a_limit_admits_that_many_and_any_release_admits_the_next(site, policy):
     elif policy == "retry":
         until(lambda: worker.logs().count(f"[{extra.id}] received") > 1)
     else:
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
     site.open("middle")
     if policy == "skip":
         holders[1].get(30)
@@ -361,6 +361,6 @@ def test_a_backlog_fills_a_limit_across_workers(site):
     site.options(lock_limit=3)
     site.workers(2, slots=3)
     calls = [site.send(gate="go", sleep=0.01) for _ in range(30)]
-    site.wait_for_line(27)
+    site.wait_for_waiters(27)
     finish(site, calls)
     assert site.most_at_once() == 3

@@ -33,7 +33,7 @@ def skip_one_and_make_one_wait(site):
     with pytest.raises(TaskSkipped):
         skipped.get(30)
     waiter = site.app.tasks["forgetful"].delay("k")
-    site.wait_for_line(1)
+    site.wait_for_waiters(1)
     site.open("go")
     holder.get(30)
     waiter.get(30)
@@ -88,7 +88,7 @@ def test_under_a_strategy_that_wraps_the_default_a_waiter_takes_no_slot(site):
     site.worker(slots=1)
     with site.held_elsewhere():
         waiter = site.app.tasks["forgetful"].delay("k")
-        site.wait_for_line(1)
+        site.wait_for_waiters(1)
         assert site.send("another key").get(30)
     waiter.get(30)
 
