@@ -124,7 +124,8 @@ def test_a_minimum_hold_leaves_the_key_open_to_other_tasks(app):
 def keep_for_retry(task, store):
     name, label = f"retry-{task.lock_options.tag}", attempt(task).label
     claims = [signed_claim(name, "owner", label, 600)]
-    revocation.write_with_pointer(store, "first", "k", claims, [name], 600)
+    store.write("k", claims)
+    revocation.write_pointer(store, "first", "k", [name], 600)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,8 @@ def test_a_retry_removes_its_claim_as_it_starts(app, store):
 def queue_unique(store, id="first", **terms):
     claims = [Claim("queued-c", f"0 {id}", 600)]
     claims.append(queued.terms_claim("c", id, queued.Terms(**terms), 600))
-    revocation.write_with_pointer(store, id, "k", claims, queued.names_of("c"), 600)
+    store.write("k", claims)
+    revocation.write_pointer(store, id, "k", queued.names_of("c"), 600)
 
 
 @pytest.mark.parametrize(("owner", "left"), [("first", set()), ("later", {"queued", "terms"})])
