@@ -2,7 +2,7 @@ PYTHON ?= python3
 STORE ?= memory
 VENV := .venv
 
-.PHONY: demo test bench soak
+.PHONY: demo test bench soak simulate
 
 demo: $(VENV)/.installed
 	@scripts/install-servers $(STORE) $(if $(filter zookeeper,$(STORE)),redis)
@@ -22,6 +22,10 @@ soak: $(VENV)/.installed
 	scripts/install-servers redis zookeeper rabbitmq
 	$(VENV)/bin/pip install --quiet psutil
 	PYTHONPATH=tests $(VENV)/bin/python -m soak $(ARGS)
+
+simulate: $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet greenlet
+	PYTHONPATH=tests $(VENV)/bin/python -m simulator $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,249 @@
+"""Checks the five promises from outside the lock, with the exceptions of docs/guarantees.md."""
+
+import math
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from greenlet import getcurrent
+
+from celery_dlock import LockLost
+from simulator.store import PAUSE
+from simulator.tasks import UNRELATED
+
+TWO_AT_ONCE = "never two at once"
+STUCK = "never stuck"
+LOST = "never lost"
+TWICE = "never twice"
+IN_THE_WAY = "never in the way"
+
+MOST_TRIPS_IN_A_SLOT = 80
+"""An attempt whose packets make more one-way trips than this is polling the store."""
+UNRELATED_STARTS_WITHIN = 1.0
+
+
+@dataclass(eq=False)
+class Run:
+    delivery: object
+    owner: str
+    worker: object
+    started_at: float
+    ended_at: float = math.inf
+    is_finished: bool = False
+    """It has returned, failed or retried, and was neither cut short nor requeued."""
+    has_state: bool = False
+
+
+@dataclass
+class Call:
+    message: object
+    runs: list = field(default_factory=list)
+    gave_up_at: float = 0
+    """When it was last skipped, or timed out."""
+    was_attempted = was_revoked = False
+
+    @property
+    def tenant(self):
+        return self.message.headers.get("tenant")
+
+
+class Observer:
+    def __init__(self, world):
+        self._world = world
+        self._calls = {}
+        self._dropped_sends = []
+        self._revokes = set()
+        self._working = defaultdict(dict)
+        self._granted_at, self._released_at = {}, {}
+        self._idle_since = {}
+
+    def _excuse(self, exception):
+        self._world.note("excused: {}", exception)
+        self._world.reached["exception", exception] += 1
+
+    def _forgot_between(self, start, end):
+        return [time for time in self._world.server.forgot_at if start <= time <= end]
+
+    def on_grant(self, owner):
+        self._granted_at[owner] = self._world.now
+
+    def on_release(self, owner):
+        self._released_at.setdefault(owner, self._world.now)
+
+    def on_crash(self, worker):
+        for working in self._working.values():
+            for owner in [owner for owner in working if working[owner] is worker]:
+                del working[owner]
+        for call in self._calls.values():
+            for run in call.runs:
+                if run.worker is worker:
+                    run.ended_at = min(run.ended_at, self._world.now)
+
+    # Never two at once.
+
+    @contextmanager
+    def working(self, lock):
+        working = self._working[lock.key]
+        working[lock.owner] = self._world.process
+        if len(working) > self._world.limit:
+            excused = sum(self._could_not_put_back(*hold) for hold in working.items())
+            if len(working) - excused > self._world.limit:
+                self._world.fail(TWO_AT_ONCE, f"{' and '.join(working)} work on {lock.key}")
+            self._excuse("a forgotten hold could not be put back")
+        try:
+            yield
+        finally:
+            working.pop(lock.owner, None)
+
+    def _could_not_put_back(self, owner, worker):
+        return any(
+            start <= forgot_at + PAUSE and forgot_at <= end
+            for forgot_at in self._forgot_between(self._granted_at[owner], self._world.now)
+            for start, end in worker.store.troubles
+        )
+
+    # Never twice.
+
+    def on_start(self, delivery, lock):
+        world, call = self._world, self._calls[delivery.message.call]
+        world.note("START {} as {}", delivery.message, lock.owner)
+        run = Run(delivery, lock.owner, world.process, world.now)
+        for earlier in call.runs:
+            if earlier.is_finished:
+                if exception := self._why_repeated(earlier, run):
+                    self._excuse(exception)
+                else:
+                    world.fail(TWICE, f"{call.message} has finished, and starts again")
+        call.runs.append(run)
+        return run
+
+    def _why_repeated(self, earlier, run):
+        delivery, granted_at = earlier.delivery, self._granted_at[run.owner]
+        recorded_at = self._released_at.get(earlier.owner, math.inf)
+        if granted_at < recorded_at and not earlier.worker.is_alive:
+            return "the worker died between finishing and recording"
+        if granted_at < recorded_at and self._has_ended_unrecorded(earlier, granted_at):
+            return "the store was out of reach between finishing and recording"
+        if self._forgot_between(recorded_at, granted_at):
+            return "the store forgot the record"
+        is_unacknowledged = not (delivery.is_acknowledged or delivery.connection.is_open)
+        if is_unacknowledged and not delivery.message.task.acks_late:
+            return "the connection died before an early acknowledgement"
+        return None
+
+    def _has_ended_unrecorded(self, run, until):
+        return any(
+            run.ended_at <= end and start <= until for start, end in run.worker.store.troubles
+        )
+
+    def on_end(self, run, error, is_requeued):
+        self._world.note("END {} {}", run.delivery.message, type(error).__name__ if error else "")
+        self._world.reached["end", type(error).__name__ if error else "return"] += 1
+        run.ended_at, run.has_state = self._world.now, not is_requeued
+        run.is_finished = run.has_state and not isinstance(error, LockLost)
+
+    # Never lost.
+
+    def on_publish(self, message):
+        if message.call not in self._calls:
+            self._calls[message.call] = Call(message)
+
+    def on_attempt(self, message):
+        self._calls[message.call].was_attempted = True
+
+    def on_revoke_sent(self, task_id):
+        self._world.note("revoke {}", task_id)
+        self._revokes.add(task_id)
+
+    def on_revoked(self, message):
+        self._note_end(self._calls[message.call], "revoked").was_revoked = True
+
+    def on_timeout(self, message):
+        self._note_end(self._calls[message.call], "timed out").gave_up_at = self._world.now
+        if message.task.on_contention == "skip" or not message.task.lock_wait_timeout:
+            self._world.fail(LOST, f"{message} failed without having run")
+
+    def on_skip(self, name):
+        call = self._note_end(self._calls[name], "skipped")
+        call.gave_up_at, message = self._world.now, call.message
+        has_rival = any(
+            other.was_attempted and other.tenant == call.tenant
+            for other in self._calls.values()
+            if other.message.args[0] == message.args[0] and other is not call
+        )
+        if message.task.on_contention != "skip" or message.headers["retries"]:
+            self._world.fail(LOST, f"{message} had to run, and was skipped")
+        elif not has_rival and not call.runs:
+            self._world.fail(LOST, f"{message} was skipped, but for no call with its headers")
+
+    def _note_end(self, call, how):
+        self._world.note("{} is {}", call.message, how)
+        self._world.reached["end", how] += 1
+        return call
+
+    def on_dropped_send(self, original, task, args, tenant, began, countdown, is_successor):
+        world, call = self._world, self._calls.get((original, 0))
+        world.note("a send is dropped for {}", original)
+        world.reached["end", "dropped"] += 1
+        compared = 1 if task.unique == "key" else len(args)
+        sent = (task, args[:compared], tenant)
+        if not call or (call.message.task, call.message.args[:compared], call.tenant) != sent:
+            world.fail(LOST, f"a send was dropped for {original}, which is no equal call")
+            return
+        must_run = is_successor or bool(task.on_contention == "skip" and countdown)
+        self._dropped_sends.append((call, began, must_run))
+
+    def check_nothing_is_lost(self):
+        for call in self._calls.values():
+            task_id, retries = call.message.call
+            has_run = (
+                any(run.has_state for run in call.runs) or (task_id, retries + 1) in self._calls
+            )
+            if not (has_run or call.gave_up_at or call.was_revoked):
+                if call.runs and not call.message.task.acks_late:
+                    self._excuse("a crash in mid-run, without acks_late")
+                else:
+                    self._world.fail(LOST, f"{call.message} has not run, and no state says why")
+        for call, began, must_run in self._dropped_sends:
+            if not self._has_served(call, began, must_run):
+                self._world.fail(LOST, f"{call.message} did not serve a send dropped for it")
+
+    def _has_served(self, call, began, must_run):
+        if call.message.call[0] in self._revokes:
+            return True
+        if any(run.started_at >= began for run in call.runs):
+            return True
+        if must_run:
+            if was_forgotten := self._forgot_between(began, call.gave_up_at):
+                self._excuse("the store forgot that an original must run")
+            return bool(was_forgotten)
+        if call.gave_up_at >= began:
+            return True
+        # Under skip a running call serves too, until it is released or has missed two renewals.
+        silent_after = self._world.settings.lease / 4
+        return call.message.task.on_contention == "skip" and any(
+            began <= min(self._released_at.get(run.owner, math.inf), run.ended_at + silent_after)
+            for run in call.runs
+        )
+
+    # Never in the way.
+
+    def on_blocking(self):
+        if slot := getcurrent().slot:
+            self._world.fail(IN_THE_WAY, f"{slot.message} waits in a slot")
+
+    def on_trip(self, slot):
+        slot.trips += 1
+        if slot.trips > MOST_TRIPS_IN_A_SLOT:
+            self._world.fail(IN_THE_WAY, f"{slot.message} polls the store from a slot")
+
+    def check_unrelated_tasks(self):
+        """A worker with a free slot must keep taking messages while an unrelated one is queued."""
+        world = self._world
+        is_queued = any(message.task is UNRELATED for message in world.broker.ready)
+        idle = [c for c in world.broker.connections if c.worker.free_slots] if is_queued else []
+        self._idle_since = {c: self._idle_since.get(c, world.now) for c in idle}
+        for connection, since in self._idle_since.items():
+            if world.now - max(since, connection.last_delivery) > UNRELATED_STARTS_WITHIN:
+                text = f"{connection.worker} has a free slot, and takes no unrelated task"
+                world.fail(IN_THE_WAY, text)
