@@ -9,11 +9,9 @@ from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import PREFETCH_COUNT_MAX
 
 NEEDS = (
-    "kombu.common:QoS.prev",
-    "kombu.transport.redis:QoS.restore_by_tag",
-    "kombu.transport.redis:Channel._in_poll",
-    "kombu.transport.redis:Channel._brpop_read",
-    "kombu.transport.redis:Channel._connparams",
+    "kombu.common:QoS prev",
+    "kombu.transport.redis:QoS restore_by_tag",
+    "kombu.transport.redis:Channel _in_poll _brpop_read _connparams",
 )
 
 

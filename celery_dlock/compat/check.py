@@ -1,31 +1,27 @@
 """Finds out when a worker starts, and not under load, that a name which we need has gone."""
 
 import sys
-from importlib import import_module, metadata
+from importlib import metadata
+from pkgutil import resolve_name
 
 from celery_dlock.errors import ConfigurationError
 
 
 def check_private_names() -> None:
-    """Each module here lists its `NEEDS`, as "module:name" or "module:Class.name"."""
-    ours = [
-        module for name, module in sys.modules.copy().items() if name.startswith(f"{__package__}.")
-    ]
-    for need in (need for module in ours for need in getattr(module, "NEEDS", ())):
-        if not _exists(need):
-            library = need.partition(":")[0].partition(".")[0]
+    """Each module in this folder lists its `NEEDS`: a module or a class, and then names in it."""
+    ours = [m for name, m in sys.modules.copy().items() if name.startswith(f"{__package__}.")]
+    for owner, *names in (need.split() for module in ours for need in getattr(module, "NEEDS", ())):
+        if missing := [name for name in names if not _has(owner, name)]:
+            library = owner.replace(":", ".").partition(".")[0]
             raise ConfigurationError(
                 f"celery-dlock cannot work with {library} {metadata.version(library)}, which has "
-                f"no {need.replace(':', '.')}. Upgrade celery-dlock, or go back to an earlier "
-                f"{library}."
+                f"no {missing[0]} in {owner}. Upgrade celery-dlock, or use an earlier {library}."
             )
 
 
-def _exists(need: str) -> bool:
-    module, _, path = need.partition(":")
-    class_name, _, name = path.rpartition(".")
+def _has(owner_name: str, name: str) -> bool:
     try:
-        owner = getattr(import_module(module), class_name) if class_name else import_module(module)
+        owner = resolve_name(owner_name)
     except (ImportError, AttributeError):
         return False
     # An instance's attribute is not on its class, but the methods that use it name it.

@@ -11,13 +11,9 @@ from kazoo.exceptions import ConnectionDropped
 
 from celery_dlock.errors import ConfigurationError
 
-NEEDS: tuple[str, ...] = (
-    "kazoo.client:KazooClient._call",
-    "kazoo.client:KazooClient._connection",
-    "kazoo.client:KazooClient._session_timeout",
-    "kazoo.protocol.connection:ConnectionHandler._connect",
-    "kazoo.protocol.connection:ConnectionHandler._read_response",
-    "kazoo.protocol.connection:ConnectionHandler._socket",
+NEEDS = (
+    "kazoo.client:KazooClient _call _connection _session_timeout",
+    "kazoo.protocol.connection:ConnectionHandler _connect _read_response _socket",
 )
 
 # A server hangs up on a request over jute.maxbuffer, by default 1,048,575 bytes.

@@ -13,12 +13,10 @@ from celery.backends.rpc import RPCBackend
 from celery.signals import before_task_publish
 
 NEEDS = (
-    "celery._state:_get_active_apps",
-    "celery.app.base:Celery._tasks",
-    "celery.app.base:Celery._finalize_mutex",
-    "celery.app.task:Task.__bound__",
-    "celery.app.task:Task.__trace__",
-    "celery.app.trace:trace_ok_t",
+    "celery._state _get_active_apps",
+    "celery:Celery _tasks _finalize_mutex",
+    "celery:Task __bound__ __trace__",
+    "celery.app.trace trace_ok_t",
 )
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
 

@@ -1,22 +1,20 @@
-"""The insides of Celery's worker: its requests, pools and consumer."""
+"""The insides of Celery's worker, and of billiard, which runs its prefork pool."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from billiard import common, current_process
 from celery.app.task import Context
 from celery.concurrency import solo
 from celery.worker import state
 
 NEEDS = (
-    "celery.worker.request:Request._payload",
-    "celery.worker.state:task_reserved",
-    "celery.worker.state:reserved_requests",
-    "celery.worker.state:active_requests",
-    "celery.worker.state:requests",
-    "celery.concurrency.base:BasePool.uses_semaphore",
-    "celery.worker.consumer:Consumer.on_task_request",
-    "celery.worker.consumer:Consumer.on_task_message",
-    "celery.worker.consumer:Consumer.task_buckets",
+    "celery.worker.request:Request _payload",
+    "celery.worker.state task_reserved reserved_requests active_requests requests",
+    "celery.worker.consumer:Consumer on_task_request on_task_message task_buckets",
+    "celery.concurrency.base:BasePool uses_semaphore",
+    "billiard.common _should_have_exited",
+    "billiard.process:BaseProcess _config",
 )
 REQUEST_CALLBACKS = ("on_accepted", "on_success", "on_failure", "on_timeout")
 
@@ -70,3 +68,14 @@ def wake_often(connection: Any, is_busy: Callable[[], bool]) -> None:
         return drain(timeout=min(timeout, 0.05) if timeout and is_busy() else timeout)
 
     connection.drain_events = drain_events
+
+
+def inherited_by_children() -> dict[str, Any]:
+    """billiard copies this dict into each process that it forks, and pickles it for a spawn."""
+    config: dict[str, Any] = current_process()._config
+    return config
+
+
+def was_told_to_exit() -> bool:
+    """Whether this child got SIGTERM, for a hard time limit or `revoke(terminate=True)`."""
+    return bool(common._should_have_exited[0])

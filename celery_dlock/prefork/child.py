@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from billiard import reduction
 from celery.app import app_or_default
 
-from celery_dlock.compat.billiard import inherited_by_children, was_told_to_exit
+from celery_dlock.compat.worker import inherited_by_children, was_told_to_exit
 from celery_dlock.config import runtime
 from celery_dlock.config.settings import read_settings
 from celery_dlock.leases.hold import Hold

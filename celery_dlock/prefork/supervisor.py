@@ -9,7 +9,7 @@ from time import monotonic, sleep
 from celery import Celery
 
 from celery_dlock.compat import threads
-from celery_dlock.compat.billiard import inherited_by_children
+from celery_dlock.compat.worker import inherited_by_children
 from celery_dlock.config import runtime
 from celery_dlock.leases.events import logger
 from celery_dlock.leases.hold import Hold

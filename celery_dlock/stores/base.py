@@ -170,11 +170,6 @@ class ClaimStore(Protocol):
         After a lost reply, False may mean that this very write has changed what was expected.
         """
 
-    def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
-        """Write the claims of several keys, in this order. A store may save round trips here."""
-        for key in claims:
-            self.write(key, claims[key])
-
     def epoch(self, key: str) -> str:
         """Changes when a write to this key may have been lost. As of the store's last answer."""
         return ""

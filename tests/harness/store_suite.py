@@ -213,7 +213,8 @@ class StoreSuite:
 
     def test_a_scan_finds_all_of_more_than_a_batch(self, store):
         store.write("k", [Claim(f"c{number}", "v", 60) for number in range(600)])
-        store.write_many({key: [Claim("c", key, 60)] for key in "abc"})
+        for key in "abc":
+            store.write(key, [Claim("c", key, 60)])
         found = {key: len(view.claims) for key, view in store.scan()}
         assert found == {"k": 600, "a": 1, "b": 1, "c": 1}
 

@@ -17,7 +17,7 @@ from celery_dlock.stores.base import (
 )
 from celery_dlock.stores.redis.checkup import check_up
 from celery_dlock.stores.redis.client import Client
-from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_snapshot
+from celery_dlock.stores.redis.layout import BATCH, milliseconds, read_snapshot
 from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.pause import Closed, wait_out
 from celery_dlock.stores.redis.renewals import Renewals
@@ -148,14 +148,6 @@ class RedisStore(Store):
         args: list[Argument] = [len(provided), *provided.values()]
         space.add_claims(keys, args, key, claims)
         return bool(self._script("write", space, keys, args, replicated=True))
-
-    def write_many(self, claims: Mapping[str, Sequence[Claim]]) -> None:
-        writes: dict[Space, tuple[list[str], list[Argument]]] = {}
-        for key in claims:
-            space = self._space(key)
-            space.add_claims(*writes.setdefault(space, ([], [0])), key, claims[key])
-        for space, (keys, args) in writes.items():
-            self._script("write", space, keys, args, replicated=True)
 
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
         space = self._space(key)
