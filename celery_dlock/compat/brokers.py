@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from queue import Empty
+from time import monotonic
 from typing import Any
 
 from celery.utils.quorum_queues import detect_quorum_queues
 from kombu.common import PREFETCH_COUNT_MAX
 
+QUIET_AFTER = 0.2
 NEEDS = (
     "kombu.common:QoS prev",
     "kombu.transport.redis:QoS restore_by_tag",
@@ -75,3 +77,66 @@ def survive_lost_redis(consumer: Any) -> None:
             return read_parameters(*args, **kwargs)
 
         channel._connparams = parameters
+
+
+class Prefetch:
+    """Keeps other messages flowing, by raising the prefetch count for each one that waits."""
+
+    def __init__(self, consumer: Any, most: int) -> None:
+        self._consumer, self._most = consumer, most
+        self._waiting: set[object] = set()
+        self._widen = prefetch_widener(consumer.qos) if most else None
+
+    def add(self, call: Any) -> None:
+        self._waiting.add(call)
+        self._fit()
+
+    def discard(self, call: Any) -> None:
+        self._waiting.discard(call)
+        self._fit()
+
+    def _fit(self) -> None:
+        if self._widen:
+            self._widen(min(len(self._waiting), self._most))
+
+    def reopen(self) -> None:
+        """Only `StaticPrefetch` needs this."""
+
+
+class StaticPrefetch(Prefetch):
+    """A quorum queue's prefetch count cannot change, but a new consumer gets as many again."""
+
+    def __init__(self, consumer: Any, most: int, reopen_soon: Callable[[], None]) -> None:
+        super().__init__(consumer, most)
+        self._reopen_soon = reopen_soon
+        self._in_window: set[object] = set()
+        self._opened_at = self._last_arrival = 0.0
+
+    def add(self, call: Any) -> None:
+        self._waiting.add(call)
+        if call.arrived_at > self._opened_at:
+            self._in_window.add(call)
+            self._last_arrival = call.arrived_at
+            self._reopen_soon()
+
+    def discard(self, call: Any) -> None:
+        self._waiting.discard(call)
+        self._in_window.discard(call)
+
+    def reopen(self) -> None:
+        consumer, taken = self._consumer, len(self._in_window)
+        if not taken or not (size := consumer.qos.value) or len(self._waiting) > self._most:
+            return
+        # A message that is on its way to a cancelled consumer is requeued out of order.
+        is_quiet = taken >= size or monotonic() - self._last_arrival > QUIET_AFTER
+        if is_quiet and taken > size - consumer.pool.num_processes:
+            self._in_window.clear()
+            consumer.task_consumer.cancel()
+            self._opened_at = monotonic()
+            consumer.task_consumer.consume()
+
+
+def prefetch_of(consumer: Any, most: int, reopen_soon: Callable[[], None]) -> Prefetch:
+    if has_static_prefetch(consumer):
+        return StaticPrefetch(consumer, most, reopen_soon)
+    return Prefetch(consumer, most)

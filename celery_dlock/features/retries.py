@@ -12,8 +12,8 @@ from celery_dlock.execution.feature import Feature, Publish, signed_claim, signe
 from celery_dlock.execution.guards import running_attempt
 from celery_dlock.features import revocation
 from celery_dlock.messages.context import differences
-from celery_dlock.messages.due import due_of, lifetime_of
 from celery_dlock.messages.header import Header, publish_with
+from celery_dlock.messages.outgoing import due_of, lifetime_of
 from celery_dlock.stores.base import ABSENT, Claim, Conditions, Removal
 
 RETRY = "retry"

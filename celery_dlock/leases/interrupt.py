@@ -16,9 +16,8 @@ from typing import Any
 
 from celery_dlock.compat import threads
 from celery_dlock.errors import LockLost
-from celery_dlock.leases.bytecode import layout_of
 from celery_dlock.leases.hold import Hold
-from celery_dlock.leases.safe_points import SafePoints, outside_atomic_code, stack_under
+from celery_dlock.leases.safe_points import SafePoints, layout_of, outside_atomic_code, stack_under
 from celery_dlock.leases.stepping import Stepper
 
 # This signal is ignored by default, and Celery does not use it.

@@ -15,7 +15,8 @@ from typing import Any
 
 from billiard.einfo import ExceptionInfo
 
-from celery_dlock.compat import brokers, worker
+from celery_dlock.compat import worker
+from celery_dlock.compat.brokers import Prefetch, hand_back, prefetch_of, restore
 from celery_dlock.config.options import is_locked
 from celery_dlock.config.runtime import runtime_of
 from celery_dlock.errors import StoreUnavailable
@@ -25,7 +26,6 @@ from celery_dlock.worker.admission import Admission
 from celery_dlock.worker.call import Call
 from celery_dlock.worker.dispatch import Dispatch
 from celery_dlock.worker.loop import Loop
-from celery_dlock.worker.prefetch import Prefetch, prefetch_of
 from celery_dlock.worker.republisher import Republisher
 from celery_dlock.worker.states import Event, State
 
@@ -76,7 +76,7 @@ class Driver:
         if for_good and waiting:
             # The channel closes only after the last task has ended, which may take hours.
             with suppress(*self._consumer.connection_errors, *self._consumer.channel_errors):
-                brokers.hand_back(self._consumer, [call.request for call in waiting])
+                hand_back(self._consumer, [call.request for call in waiting])
 
     def close(self) -> None:
         self._closed.set()
@@ -188,9 +188,7 @@ class Driver:
         if not self._admission.connected_at:
             return
         latest_first = sorted(self._to_restore, key=lambda call: -call.arrived_at)
-        brokers.restore(
-            self._consumer, [c.request for c in latest_first if not c.request.acknowledged]
-        )
+        restore(self._consumer, [c.request for c in latest_first if not c.request.acknowledged])
         self._to_restore.clear()
         for shard, key in self._admission.review().items():
             if shard not in self._probing:

@@ -14,7 +14,7 @@ from celery_dlock.leases.manager import LeaseManager
 from celery_dlock.stores import open_store
 from celery_dlock.stores.base import AcquireRequest, Granted, QueueEntry
 from celery_dlock.stores.redis import history
-from celery_dlock.stores.redis.pause import Closed
+from celery_dlock.stores.redis.history import Closed
 from harness.clusters import Cluster, Independent, SentinelGroup
 from harness.processes import until
 from harness.store_suite import clients_of, is_refused, take

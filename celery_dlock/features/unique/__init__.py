@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from celery import Task, signals
+from celery import Task, signals, uuid
 
 from celery_dlock.compat import control
 from celery_dlock.compat.tasks import publishes_as_given, shares_results
@@ -15,9 +15,12 @@ from celery_dlock.execution.feature import Feature, Publish, kind_of
 from celery_dlock.features import revocation
 from celery_dlock.features.unique import queued
 from celery_dlock.features.unique.equality import fixed_route
-from celery_dlock.features.unique.intercept import decide_at_once, decide_at_publish
 from celery_dlock.features.unique.receipts import Receipts
+from celery_dlock.features.unique.send import send_once
 from celery_dlock.leases.label import label_id
+from celery_dlock.messages.context import custom_headers
+from celery_dlock.messages.header import NAME, Header, fields_of, publish_with
+from celery_dlock.messages.outgoing import InterceptingProducer, Outgoing
 from celery_dlock.stores.base import Claim
 
 _CANVAS_OPTIONS = ("task_id", "link", "link_error", "chord", "chain", "group_id")
@@ -80,3 +83,51 @@ class Unique(Feature):
 
     def after_waiting(self, attempt: Attempt) -> None:
         revocation.remove_pointer(attempt)
+
+
+def decide_at_once(
+    task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
+) -> tuple[str | None, Any]:
+    """Before the message is built, which costs a duplicate more than asking the store does."""
+    result = None
+
+    def publish_as(task_id: str, header: Header) -> None:
+        nonlocal result
+        options["task_id"] = task_id
+        result = publish_with(header, task_id, publish, args, kwargs, **options)
+
+    headers = custom_headers(options.get("headers") or {})
+    return send_once(task, args, kwargs, options, headers, publish_as), result
+
+
+def decide_at_publish(
+    task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
+) -> tuple[str | None, Any]:
+    """On the finished message, because an app's `send_task` or a receiver may add a tenant."""
+    app, task_id, original = task.app, uuid(), None
+
+    def intercept(message: Outgoing) -> None:
+        nonlocal original
+
+        def publish_as(_: str, header: Header) -> None:
+            message.headers[NAME] = message.headers.get(NAME, {}) | fields_of(header)
+            message.publish()
+
+        if message.field("id") == task_id:
+            final = options | message.send_options(), custom_headers(message.headers)
+            original = send_once(task, *message.arguments(), *final, publish_as, task_id)
+        # Any other message is the `task-sent` event, which a dropped call must not have.
+        elif not original:
+            message.publish()
+
+    given = options.get("producer") or options.get("publisher")
+    if connection := options.pop("connection", None):
+        given = app.amqp.Producer(connection, auto_declare=False)
+    with app.producer_or_acquire(given) as producer:
+        ours = {"task_id": task_id, "producer": InterceptingProducer(producer, intercept)}
+        result = publish(args, kwargs, **options | ours)
+    # Whoever collects a task's children would wait for ever for one that was not sent.
+    parent = app.current_worker_task
+    if original and parent and parent.request.children[-1:] == [result]:
+        parent.request.children.pop()
+    return original, result

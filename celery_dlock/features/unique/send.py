@@ -24,8 +24,8 @@ from celery_dlock.leases.hold import held_here
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.label import read_label
 from celery_dlock.leases.manager import RENEW_EVERY
-from celery_dlock.messages.due import due_of, expiry_of, lifetime_of
 from celery_dlock.messages.header import Header
+from celery_dlock.messages.outgoing import due_of, expiry_of, lifetime_of
 from celery_dlock.stores.base import Claim, Removal, Snapshot, Store
 
 PUBLISH_WITHIN = 5

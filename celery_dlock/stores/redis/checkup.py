@@ -18,8 +18,7 @@ from celery_dlock.stores.redis.errors import (
 )
 from celery_dlock.stores.redis.layout import Space
 from celery_dlock.stores.redis.link import Argument
-from celery_dlock.stores.redis.replicas import field
-from celery_dlock.stores.redis.server import Server
+from celery_dlock.stores.redis.server import Server, field
 
 # With as many arguments as the server's check of permissions insists on.
 KEY_COMMANDS = (

@@ -1,19 +1,23 @@
 """Finds the server of a space, and retries after a stale connection or during a failover."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from time import monotonic, sleep
 from typing import Any
 
 import redis
 
+from celery_dlock.compat import threads
 from celery_dlock.errors import AccessDenied, StoreUnavailable
 from celery_dlock.stores.redis import BORROWED_PREFIX, errors
+from celery_dlock.stores.redis.errors import is_from_connecting
 from celery_dlock.stores.redis.layout import Layout, Space
-from celery_dlock.stores.redis.limit import ConnectionLimit
 from celery_dlock.stores.redis.server import Server
 from celery_dlock.stores.redis.topology import Cluster, topology_of
 
+QUEUE_FOR = 1.0
 FAILOVER_PAUSE = 0.05
 MOVED_AFTER = 3600
 
@@ -122,3 +126,46 @@ class Client:
 def _last_grant(server: Server, space: Space) -> float:
     """In seconds on the server's clock, or 0 if there was none."""
     return int(server.command("GET", space.token) or 0) / 1e6
+
+
+class ConnectionLimit:
+    """Notices such a server, and has callers use it one at a time for a while.
+
+    They go in the order of arrival, or busy threads could keep a renewal waiting for ever.
+    """
+
+    def __init__(self, alive_for: float) -> None:
+        """A server counts as alive for `alive_for` seconds after an answer."""
+        self.answered: dict[Server, float] = {}
+        self.reached: dict[Server, float] = {}
+        self._alive_for = alive_for
+        self._domain = threads.socket_domain()
+        self._queues: defaultdict[tuple[Server, int], list[threading.Lock]] = defaultdict(list)
+
+    def notice(self, server: Server, error: Exception) -> bool:
+        """Tell whether the limit explains an error. Under TLS, the refusal has no message."""
+        now, answered = monotonic(), self.answered.get(server)
+        if answered and now < answered + self._alive_for and is_from_connecting(error):
+            self.reached[server] = now
+            return True
+        self.answered.pop(server, None)
+        self.reached.pop(server, None)
+        return False
+
+    @contextmanager
+    def turn(self, server: Server, give_up: float) -> Iterator[None]:
+        if monotonic() > self.reached.get(server, -QUEUE_FOR) + QUEUE_FOR:
+            self.reached.pop(server, None)
+            yield
+            return
+        queue, ours = self._queues[server, self._domain()], threading.Lock()
+        ours.acquire()
+        try:
+            queue.append(ours)
+            if queue[0] is not ours:
+                ours.acquire(timeout=max(give_up - monotonic(), 0))
+            yield
+        finally:
+            with suppress(ValueError, IndexError, RuntimeError):
+                queue.remove(ours)
+                queue[0].release()

@@ -1,9 +1,19 @@
-"""What a process knows of a store's history. With it, `lua/epoch.lua` can tell a store that
-has lost its data from one that was never used.
+"""What a process knows of a store's history, and its wait for a store that has lost its data.
+
+With the history, `lua/epoch.lua` can tell such a store from one that was never used, and closes it
+to new grants for a short pause.
 """
 
-from time import monotonic
+from collections.abc import Callable
+from time import monotonic, sleep
+from typing import NamedTuple
 
+from celery_dlock.errors import StoreUnavailable
+from celery_dlock.stores.base import AcquireRequest, Granted, Refused, Store
+
+ASK_EVERY = 0.25
+LONGEST_WAIT = 0.75
+"""A share of the lease. One pause takes half at most, but another can follow it."""
 POLLED_PAUSE = 1.0
 """Long enough for holders that probe every quarter of a second, on a busy machine."""
 CLOCK_SLACK = 0.9
@@ -43,3 +53,24 @@ class History:
         known_for = min(monotonic() - _first_seen[self._name], self._lease) * CLOCK_SLACK
         pause = self._if_flushed if known == epoch else self._if_replaced
         return f"{awaits_replicas:d} {epoch} {int(known_for * 1000)} {pause}"
+
+
+class Closed(NamedTuple):
+    """The key looks free, but its holder has this long to put its hold back."""
+
+    seconds: float
+
+
+def wait_out(
+    store: Store,
+    ask: Callable[[AcquireRequest], Granted | Refused | Closed],
+    request: AcquireRequest,
+) -> Granted | Refused:
+    """Keeps asking during the pause, so that a restored hold refuses the request at once."""
+    give_up = 0.0
+    while isinstance(answer := ask(request), Closed):
+        give_up = give_up or monotonic() + store.lease * LONGEST_WAIT
+        if monotonic() > give_up:
+            raise StoreUnavailable(f"{store.address} has lost data, and is waiting for holders.")
+        sleep(min(answer.seconds, ASK_EVERY))
+    return answer

@@ -17,8 +17,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.redis.address import completed, connection_arguments, describe
 from celery_dlock.stores.redis.errors import is_denial
-from celery_dlock.stores.redis.replicas import Address, FindCandidates, field
-from celery_dlock.stores.redis.server import Server
+from celery_dlock.stores.redis.server import Address, FindCandidates, Server, field
 
 CLUSTER_TAGS = 64
 DISCOVERY_TIMEOUT = 1.0

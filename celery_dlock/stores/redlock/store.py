@@ -23,7 +23,7 @@ from celery_dlock.stores.base import (
     Store,
 )
 from celery_dlock.stores.inboxes import Inboxes
-from celery_dlock.stores.redis.pause import Closed, wait_out
+from celery_dlock.stores.redis.history import Closed, wait_out
 from celery_dlock.stores.redis.store import RedisStore
 from celery_dlock.stores.redlock.quorum import Answers, Member, Quorum
 

@@ -20,9 +20,8 @@ from celery_dlock.stores.base import (
 )
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.checkup import refuse_mistakes
-from celery_dlock.stores.zookeeper.entries import Wakeups
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
-from celery_dlock.stores.zookeeper.operations import Operations
+from celery_dlock.stores.zookeeper.operations import Operations, Wakeups
 from celery_dlock.stores.zookeeper.paths import parent
 from celery_dlock.stores.zookeeper.session import Session
 from celery_dlock.stores.zookeeper.tree import WAIT
