@@ -21,23 +21,6 @@ def _is_redis(consumer: Any) -> bool:
     return bool(consumer.connection.transport.driver_type == "redis")
 
 
-def prefetch_widener(qos: Any) -> Callable[[int], None]:
-    """Sets what is added to the count that Celery keeps, and resets after each reconnect."""
-    apply, extra = qos.callback, 0
-
-    def apply_with_extra(prefetch_count: int) -> None:
-        apply(prefetch_count=prefetch_count and min(prefetch_count + extra, PREFETCH_COUNT_MAX))
-
-    def widen(by: int) -> None:
-        nonlocal extra
-        if by != extra:
-            # The consumer's loop applies the count whenever it differs from `prev`.
-            extra, qos.prev = by, None
-
-    qos.callback = apply_with_extra
-    return widen
-
-
 def has_static_prefetch(consumer: Any) -> bool:
     """With quorum queues, a consumer keeps the prefetch count that it started with."""
     app, driver = consumer.app, consumer.connection.transport.driver_type
@@ -82,22 +65,25 @@ def survive_lost_redis(consumer: Any) -> None:
 class Prefetch:
     """Keeps other messages flowing, by raising the prefetch count for each one that waits."""
 
-    def __init__(self, consumer: Any, most: int) -> None:
-        self._consumer, self._most = consumer, most
+    def __init__(self, qos: Any, most: int) -> None:
+        self._qos, self._most = qos, most
         self._waiting: set[object] = set()
-        self._widen = prefetch_widener(consumer.qos) if most else None
+        # Celery keeps a count of its own, so ours is added on its way to the broker.
+        self._apply, qos.callback = qos.callback, self._apply_with_waiting
+
+    def _apply_with_waiting(self, prefetch_count: int) -> None:
+        wanted = prefetch_count + min(len(self._waiting), self._most)
+        self._apply(prefetch_count=prefetch_count and min(wanted, PREFETCH_COUNT_MAX))
 
     def add(self, call: Any) -> None:
         self._waiting.add(call)
-        self._fit()
+        # The consumer's loop applies the count whenever it differs from `prev`.
+        self._qos.prev = None
 
     def discard(self, call: Any) -> None:
-        self._waiting.discard(call)
-        self._fit()
-
-    def _fit(self) -> None:
-        if self._widen:
-            self._widen(min(len(self._waiting), self._most))
+        if call in self._waiting:
+            self._waiting.remove(call)
+            self._qos.prev = None
 
     def reopen(self) -> None:
         """Only `StaticPrefetch` needs this."""
@@ -107,8 +93,8 @@ class StaticPrefetch(Prefetch):
     """A quorum queue's prefetch count cannot change, but a new consumer gets as many again."""
 
     def __init__(self, consumer: Any, most: int, reopen_soon: Callable[[], None]) -> None:
-        super().__init__(consumer, most)
-        self._reopen_soon = reopen_soon
+        self._consumer, self._most, self._reopen_soon = consumer, most, reopen_soon
+        self._waiting = set()
         self._in_window: set[object] = set()
         self._opened_at = self._last_arrival = 0.0
 
@@ -139,4 +125,4 @@ class StaticPrefetch(Prefetch):
 def prefetch_of(consumer: Any, most: int, reopen_soon: Callable[[], None]) -> Prefetch:
     if has_static_prefetch(consumer):
         return StaticPrefetch(consumer, most, reopen_soon)
-    return Prefetch(consumer, most)
+    return Prefetch(consumer.qos, most)

@@ -63,17 +63,14 @@ def join() -> None:
     starts.writers[setup.pipe] = setup.pipe_writer.number
     app = app_or_default()
     settings = read_settings(app)
+    store: Store
     if setup.proxy:
-        store: Store = ProxyClient(_sender(setup.proxy), setup.address, settings.lease)
+        store = ProxyClient(Sender(fileno=setup.proxy.number), setup.address, settings.lease)
     else:
         store = settings.open_store()
-    leases = ChildLeaseManager(store, LedgerWriter(_sender(setup.supervisor)))
+    leases = ChildLeaseManager(store, LedgerWriter(Sender(fileno=setup.supervisor.number)))
     runtime.install(app, runtime.Runtime(settings, leases))
     accept_signals()
-
-
-def _sender(inherited: Inherited) -> Sender:
-    return Sender(fileno=inherited.number)
 
 
 class ChildLeaseManager(LeaseManager):

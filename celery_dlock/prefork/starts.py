@@ -1,13 +1,14 @@
 """Tells the main process that a call has its key, so that its message may be acknowledged."""
 
 import os
-from collections.abc import Iterator
+import struct
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from celery_dlock.errors import StoreUnavailable
 
-NOTE_SIZE = 8
+NOTE = struct.Struct("=Q")
+"""The number of a dispatch, as it is written to a pipe. 0 only wakes the reader."""
 
 
 class Listener(Protocol):
@@ -26,11 +27,6 @@ def report_start(pipe: str, number: int) -> None:
         listener.on_start(number)
     elif pipe:
         try:
-            os.write(writers.get(pipe, -1), number.to_bytes(NOTE_SIZE, "big"))
+            os.write(writers.get(pipe, -1), NOTE.pack(number))
         except OSError as error:
             raise StoreUnavailable(f"A child cannot report a start: {error}.") from error
-
-
-def numbers_in(notes: bytes) -> Iterator[int]:
-    for offset in range(0, len(notes), NOTE_SIZE):
-        yield int.from_bytes(notes[offset : offset + NOTE_SIZE], "big")

@@ -33,6 +33,8 @@ REVIEW_EVERY = 0.25
 
 
 class Driver:
+    _prefetch: Prefetch
+
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
         self._to_pool: Callable[[Any], None] = consumer.on_task_request
@@ -40,7 +42,6 @@ class Driver:
         self._admission = Admission(self, runtime)
         self._loop = Loop(consumer, self._on_start)
         self.pipe = self._loop.pipe
-        self._prefetch = Prefetch(consumer, 0)
         self._republisher = Republisher(consumer.app)
         self._numbers = count(1)
         self._dispatches: dict[int, Dispatch] = {}
@@ -70,7 +71,6 @@ class Driver:
 
     def disconnect(self, for_good: bool) -> None:
         with self._loop.lock:
-            self._prefetch = Prefetch(self._consumer, 0)
             waiting = self._admission.on_disconnect()
             self._loop.detach()
         if for_good and waiting:

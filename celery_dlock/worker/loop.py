@@ -19,7 +19,6 @@ from celery_dlock.compat.worker import forks, is_solo, wake_often
 from celery_dlock.leases.events import logger
 from celery_dlock.leases.ids import new_id
 from celery_dlock.prefork import starts
-from celery_dlock.prefork.starts import NOTE_SIZE
 
 
 class Loop:
@@ -86,16 +85,17 @@ class Loop:
 
     def read_starts(self) -> None:
         with self.lock, suppress(BlockingIOError):
-            notes = os.read(self._descriptor, NOTE_SIZE * 8192)
-            for number in filter(None, starts.numbers_in(notes)):
-                self._on_start(number)
+            notes = os.read(self._descriptor, starts.NOTE.size * 8192)
+            for (number,) in starts.NOTE.iter_unpack(notes):
+                if number:
+                    self._on_start(number)
         # That read may have swallowed the note that was to wake the event loop.
         if self._jobs and not self._is_awake:
             self._wake()
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):
-            os.write(starts.writers[self.pipe], bytes(NOTE_SIZE))
+            os.write(starts.writers[self.pipe], starts.NOTE.pack(0))
 
     def _run_jobs(self) -> None:
         self._is_awake = True

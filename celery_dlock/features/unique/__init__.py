@@ -16,7 +16,7 @@ from celery_dlock.features import revocation
 from celery_dlock.features.unique import queued
 from celery_dlock.features.unique.equality import fixed_route
 from celery_dlock.features.unique.receipts import Receipts
-from celery_dlock.features.unique.send import send_once
+from celery_dlock.features.unique.send import UniqueSend
 from celery_dlock.leases.label import label_id
 from celery_dlock.messages.context import custom_headers
 from celery_dlock.messages.header import NAME, Header, fields_of, publish_with
@@ -57,7 +57,7 @@ class Unique(Feature):
         if task.app.conf.task_always_eager or not (ignored or shares_results(task.backend)):
             return publish(args, kwargs, **options)
         is_final = fixed_route(task) and publishes_as_given(task.app, publish)
-        decide = decide_at_once if is_final else decide_at_publish
+        decide = _decide_at_once if is_final else _decide_at_publish
         original, result = decide(task, publish, args or (), kwargs or {}, options)
         if original:
             result = task.AsyncResult(original)
@@ -68,9 +68,8 @@ class Unique(Feature):
         return bool(attempt.delivery.header.call)
 
     def may_give_up(self, attempt: Attempt, decision: Decision) -> bool:
-        if not queued.withdraw(
-            attempt.store, attempt.delivery.header, label_id(attempt.delivery.id)
-        ):
+        delivery = attempt.delivery
+        if not queued.withdraw(attempt.store, delivery.header, label_id(delivery.id)):
             return False
         # The holder may have ended since the refusal, and a send been dropped for this call then.
         return attempt.look(decision.action is Action.TIME_OUT).action is decision.action
@@ -85,7 +84,7 @@ class Unique(Feature):
         revocation.remove_pointer(attempt)
 
 
-def decide_at_once(
+def _decide_at_once(
     task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> tuple[str | None, Any]:
     """Before the message is built, which costs a duplicate more than asking the store does."""
@@ -97,10 +96,10 @@ def decide_at_once(
         result = publish_with(header, task_id, publish, args, kwargs, **options)
 
     headers = custom_headers(options.get("headers") or {})
-    return send_once(task, args, kwargs, options, headers, publish_as), result
+    return UniqueSend(task, options).send(args, kwargs, headers, publish_as), result
 
 
-def decide_at_publish(
+def _decide_at_publish(
     task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> tuple[str | None, Any]:
     """On the finished message, because an app's `send_task` or a receiver may add a tenant."""
@@ -114,8 +113,8 @@ def decide_at_publish(
             message.publish()
 
         if message.field("id") == task_id:
-            final = options | message.send_options(), custom_headers(message.headers)
-            original = send_once(task, *message.arguments(), *final, publish_as, task_id)
+            send = UniqueSend(task, options | message.send_options(), task_id)
+            original = send.send(*message.arguments(), custom_headers(message.headers), publish_as)
         # Any other message is the `task-sent` event, which a dropped call must not have.
         elif not original:
             message.publish()

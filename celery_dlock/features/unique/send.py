@@ -39,54 +39,40 @@ PublishAs = Callable[[str, Header], object]
 _avoid_until: dict[Store, float] = {}
 
 
-def send_once(
-    task: Task,
-    args: Any,
-    kwargs: Any,
-    options: Mapping[str, Any],
-    headers: Headers,
-    publish: PublishAs,
-    task_id: str = "",
-) -> str | None:
-    """PublishAs a call, or return the id of an original that will serve it."""
-    store, started, send = runtime_of(task.app).leases.store, monotonic(), None
-    if started >= _avoid_until.get(store, 0):
+class UniqueSend:
+    _after: tuple[str, ...] = ()
+
+    def __init__(self, task: Task, options: Mapping[str, Any], task_id: str = "") -> None:
+        self._task, self._options, self._given_id = task, options, task_id
+        self._leases = runtime_of(task.app).leases
+        self._store = self._leases.store
+
+    def send(self, args: Any, kwargs: Any, headers: Headers, publish: PublishAs) -> str | None:
+        """Publish the call, or return the id of an original that will serve it."""
+        started, has_claims = monotonic(), False
         try:
-            candidate = _Send(task, args, kwargs, options, headers, task_id)
-            if original := candidate.find_original_or_claim():
-                return original
-            send = candidate
+            if started >= _avoid_until.get(self._store, 0):
+                self._examine(args, kwargs, headers)
+                if original := self._find_original_or_claim():
+                    return original
+                has_claims = True
         except (Unstable, ConfigurationError, TimeoutError):
             pass
         except StoreUnavailable:
             # Leave the store alone for a while, so that it takes at most a fifth of our time.
-            _avoid_until[store] = monotonic() + 4 * (monotonic() - started)
-    if send:
-        send.publish(publish)
-    else:
-        publish(task_id or uuid(), Header(new_id()))
-    return None
+            _avoid_until[self._store] = monotonic() + 4 * (monotonic() - started)
+        if has_claims:
+            self._publish_as_original(publish)
+        else:
+            publish(self._id, Header(new_id()))
+        return None
 
-
-class _Send:
-    _after: tuple[str, ...] = ()
-
-    def __init__(
-        self,
-        task: Task,
-        args: Any,
-        kwargs: Any,
-        options: Mapping[str, Any],
-        headers: Headers,
-        task_id: str,
-    ) -> None:
-        self._task, self._options, self._given_id = task, options, task_id
-        leases = runtime_of(task.app).leases
-        self._store = leases.store
+    def _examine(self, args: Any, kwargs: Any, headers: Headers) -> None:
+        task, options = self._task, self._options
         self._key = task.lock_options.keys.key(args, kwargs, headers)
         self._calls = call_digests(task, self._key, args, kwargs, options, headers)
         self._may_be_skipped = task.lock_options.policy_for(options.get("on_contention")) == "skip"
-        self._is_successor = (leases, self._key) in held_here()
+        self._is_successor = (self._leases, self._key) in held_here()
         self._due, self._expires = due_of(task, options), expiry_of(task, options)
         self._call = self._calls.delayed if self._due else self._calls.immediate
 
@@ -98,7 +84,7 @@ class _Send:
     def _header(self) -> Header:
         return Header(new_id(), self._after, call=self._call, key=self._key)
 
-    def find_original_or_claim(self) -> str | None:
+    def _find_original_or_claim(self) -> str | None:
         """The id of a call that will serve this one, or None once this one may be published."""
         names = [name for call in self._calls for name in queued.names_of(call)]
         give_up, pause, conflicts = monotonic() + PUBLISH_WITHIN + 1, 0.001, 0
@@ -176,7 +162,7 @@ class _Send:
         revocation.write_pointer(self._store, self._id, self._key, names, self._lifetime)
         return True
 
-    def publish(self, publish: PublishAs) -> None:
+    def _publish_as_original(self, publish: PublishAs) -> None:
         """The call becomes an original only once the broker has taken its message."""
         is_queued = False
         try:

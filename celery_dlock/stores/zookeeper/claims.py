@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
+from posixpath import basename, dirname
 from typing import Any
 from uuid import uuid4
 
@@ -14,7 +15,7 @@ from kazoo import exceptions
 from kazoo.exceptions import NoNodeError
 
 from celery_dlock.stores.base import ABSENT, Claim, Conditions
-from celery_dlock.stores.zookeeper.paths import leaf, node_name, parent, text_of
+from celery_dlock.stores.zookeeper.paths import node_name, text_of
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 
 BUCKETS = 256
@@ -28,7 +29,7 @@ _LOST_RACE = (
 
 def whose(path: str) -> tuple[str, str]:
     """The name and the key of the claim at a path."""
-    name, _, key = text_of(leaf(path)).partition(":")
+    name, _, key = text_of(basename(path)).partition(":")
     return name, key
 
 
@@ -165,7 +166,7 @@ class Claims:
             for path in endings | {path for path, value in conditions.items() if value != ABSENT}:
                 pins.add(path)
             requests = {path: client.get_async(path) for path in {*conditions, *changes}}
-            buckets = {bucket: client.exists_async(bucket) for bucket in set(map(parent, new))}
+            buckets = {bucket: client.exists_async(bucket) for bucket in set(map(dirname, new))}
             held = client.exists_async(hold) if hold else None
             nodes = {path: session.find(request) for path, request in requests.items()}
             if any(self._live_value(nodes[path]) != value for path, value in conditions.items()):

@@ -5,6 +5,7 @@ A hold's token is the zxid of its creation.
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from posixpath import basename, dirname
 from time import monotonic
 from typing import Any
 
@@ -15,7 +16,6 @@ from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.checkup import is_standalone
 from celery_dlock.stores.zookeeper.heartbeat import Heartbeat
 from celery_dlock.stores.zookeeper.nodes import Node, OwnNodes
-from celery_dlock.stores.zookeeper.paths import leaf, parent
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 from celery_dlock.stores.zookeeper.tree import HOLD, WAIT, Tree, admits_among, named
 
@@ -55,7 +55,7 @@ class Entries:
 
     def _wake(self, inbox: str, path: str, event: Any) -> None:
         # Only the first waiter watches holds, so the end of a hold means that it is its turn.
-        is_turn = event.type == "DELETED" and leaf(event.path).startswith(HOLD)
+        is_turn = event.type == "DELETED" and basename(event.path).startswith(HOLD)
         self._wakeups.put(inbox, (path, is_turn))
 
     def watch(self, path: str) -> bool | None:
@@ -132,14 +132,14 @@ class Operations:
         if HOLD + owner in names:
             return self._verify(request, path, None)
         if fails_condition or not admits_among(limit, rank, names):
-            snapshot = self.tree.snapshot(parent(path), children, claims)
+            snapshot = self.tree.snapshot(dirname(path), children, claims)
             if not fails_condition and len(snapshot.holders) < len(named(HOLD, names)):
                 raise Conflict
             return Refused(snapshot)
         entry = self.tree.entry(key, rank) if WAIT + rank in names else ""
         transaction = self._client.transaction()
         if children is None:
-            transaction.create(parent(path))
+            transaction.create(dirname(path))
         if entry:
             transaction.delete(entry)
         transaction.create(path, ephemeral=True)
@@ -164,8 +164,8 @@ class Operations:
         self, request: AcquireRequest, path: str, creation: Any, made_folder: bool = False
     ) -> Granted:
         """Look again after creating a hold: a rival or a claim may have got in between."""
-        folder = parent(path)
-        children: list[str] | None = [leaf(path)]
+        folder = dirname(path)
+        children: list[str] | None = [basename(path)]
         if made_folder:
             # No hold is older than its folder, so only the claims need a second look.
             claims = self.tree.claims.collect(
@@ -218,7 +218,7 @@ class Operations:
 
     def remove(self, path: str, key: str = "", claims: Sequence[Claim] = ()) -> None:
         """Write the claims, and remove a hold or a queue entry."""
-        folder, node = parent(path), self._own.nodes.get(path)
+        folder, node = dirname(path), self._own.nodes.get(path)
         if claims:
             # An old view makes a write fail and try again, but would leave a removal undone.
             if not all(claim.ttl for claim in claims):

@@ -10,11 +10,3 @@ def node_name(text: str) -> str:
 
 def text_of(name: str) -> str:
     return unquote(name) if name.strip("%.") else name[1:]
-
-
-def parent(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
-def leaf(path: str) -> str:
-    return path.rpartition("/")[2]

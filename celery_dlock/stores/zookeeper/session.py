@@ -7,6 +7,7 @@ import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from posixpath import dirname
 from time import monotonic
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -19,7 +20,6 @@ from kazoo.security import make_digest_acl
 
 from celery_dlock.compat.kazoo import AroundHandshake, Client
 from celery_dlock.errors import AccessDenied, ConfigurationError, StoreUnavailable
-from celery_dlock.stores.zookeeper.paths import parent
 
 # kazoo logs each attempt to reconnect, and at its lowest levels the credentials.
 _kazoo_logger = logging.getLogger("celery_dlock.kazoo")
@@ -194,7 +194,7 @@ class Session:
     def ensure(self, path: str) -> None:
         """Create a path. Folders above it may belong to others, so only what is missing."""
         if path and not self.wait(self.client.exists_async(path)):
-            self.ensure(parent(path))
+            self.ensure(dirname(path))
             with suppress(exceptions.NodeExistsError):
                 self.wait(self.client.create_async(path))
 

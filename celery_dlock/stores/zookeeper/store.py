@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from posixpath import dirname
 from time import monotonic
 from typing import Any
 
@@ -22,7 +23,6 @@ from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.checkup import refuse_mistakes
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
 from celery_dlock.stores.zookeeper.operations import Operations, Wakeups
-from celery_dlock.stores.zookeeper.paths import parent
 from celery_dlock.stores.zookeeper.session import Session
 from celery_dlock.stores.zookeeper.tree import WAIT
 
@@ -134,7 +134,7 @@ class ZooKeeperStore(Store):
         for nodes in self._sweeping:
             if (budget := budget - nodes) <= 0:
                 return
-        self._sweeping = tree.sweep({parent(path) for path in list(self._own.nodes)})
+        self._sweeping = tree.sweep({dirname(path) for path in list(self._own.nodes)})
 
     def weaknesses(self) -> list[str]:
         self._session.run(refuse_mistakes, self._session, self._tree)

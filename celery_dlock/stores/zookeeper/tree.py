@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
+from posixpath import basename
 from typing import Any
 
 from celery_dlock.stores.base import Claim, Holder, Snapshot, admits
 from celery_dlock.stores.zookeeper.claims import Claims, whose
-from celery_dlock.stores.zookeeper.paths import leaf, node_name, text_of
+from celery_dlock.stores.zookeeper.paths import node_name, text_of
 from celery_dlock.stores.zookeeper.session import Conflict, Session
 
 HOLD, WAIT = "hold-", "wait-"
@@ -85,7 +86,7 @@ class Tree:
                     claims[key][claim.name] = claim
         for folders in _batches([self.folder(only)] if only else run(self._below, self.locks)):
             for folder, snapshot in run(self._snapshots, folders):
-                key = text_of(leaf(folder))
+                key = text_of(basename(folder))
                 if any(snapshot := snapshot._replace(claims=claims.pop(key, {}))):
                     yield key, snapshot
         yield from ((key, Snapshot([], [], found)) for key, found in claims.items())
