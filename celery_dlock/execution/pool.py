@@ -44,7 +44,7 @@ class DispatchContext(NamedTuple):
 
 
 def locked_tracer(task: Task, trace: Tracer) -> Tracer:
-    """Goes round Celery's function that runs a call and all its hooks."""
+    """Wraps Celery's function that runs a call and all its hooks."""
 
     def locked(task_id: str, args: Any, kwargs: Any, request: dict[str, Any] | None = None) -> Any:
         request = request or {}

@@ -28,7 +28,9 @@ def test_the_prefetch_count_can_be_widened_apart_from_celerys_own():
     counts = []
     qos = QoS(lambda prefetch_count: counts.append(prefetch_count), 4)
     qos.update()
-    brokers.prefetch_widener(qos)(10)
+    prefetch = brokers.Prefetch(qos, most=10)
+    for call in range(11):
+        prefetch.add(call)
     assert qos.prev != qos.value
     qos.update()
     qos.set(2)
@@ -55,9 +57,9 @@ def test_pools_are_told_apart():
 @pytest.mark.parametrize(
     ("need", "library"),
     [
-        ("celery.app.base:Celery._gone", "celery"),
-        ("celery.app.base:Gone._tasks", "celery"),
-        ("kombu.gone:anything", "kombu"),
+        ("celery.app.base:Celery _tasks _gone", "celery"),
+        ("celery.app.base:Gone _tasks", "celery"),
+        ("kombu.gone anything", "kombu"),
     ],
 )
 def test_a_missing_private_name_is_blamed_on_its_library(monkeypatch, need, library):

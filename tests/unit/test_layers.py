@@ -1,6 +1,7 @@
 """The shape of the package: which way imports point, where private names are, and its words."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
