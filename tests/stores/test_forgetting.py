@@ -6,7 +6,6 @@ from contextlib import closing
 from time import monotonic
 
 import pytest
-from workers.test_rolling_deploy import released  # noqa: F401
 
 from celery_dlock import Lock, TaskSkipped
 from celery_dlock.leases.ids import new_id
@@ -16,6 +15,7 @@ from celery_dlock.stores.base import AcquireRequest, Granted, QueueEntry
 from celery_dlock.stores.redis import history
 from celery_dlock.stores.redis.history import Closed
 from harness.clusters import Cluster, Independent, SentinelGroup
+from harness.first_release import released  # noqa: F401
 from harness.processes import until
 from harness.store_suite import clients_of, is_refused, take
 

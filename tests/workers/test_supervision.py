@@ -10,13 +10,13 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 from celery.exceptions import TimeLimitExceeded
-from workers.test_faults import LONG_LEASE, is_dead, remove_hold
 
 from celery_dlock import Lock, LockLost
 from celery_dlock.leases.hold import Hold
 from celery_dlock.leases.ids import new_id
 from celery_dlock.prefork.ledger import LedgerReader, LedgerWriter
 from celery_dlock.stores import descriptors
+from harness.faults import LONG_LEASE, is_dead, remove_hold
 from harness.marks import on_both_stores, on_zookeeper
 from harness.processes import until
 
