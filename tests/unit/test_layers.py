@@ -69,7 +69,8 @@ def test_private_names_of_other_libraries_are_in_compat():
 
 
 RETIRED = re.compile(
-    r"\b(bids?|bidd(er|ing)|verdicts?|barriers?|gate|launch\w*|orders|(stands?|waits?|place|are) in line|lanes?|park\w*"
+    r"\b(bids?|bidd(er|ing)|verdicts?|barriers?|gate|launch\w*|orders|lanes?|park\w*"
+    r"|(stands?|waits?|place|are) in line"
     r"|courier|go(es)? round|put off|owed|keeper|witness|wards?|vouch\w*|relay\w*|scout|usher"
     r"|errands|bell|guide|pace|orphans?|custody|sheltered|invitation|entrance|census)\b"
 )
