@@ -45,7 +45,7 @@ class Delivery:
 class Broker:
     def __init__(self, world, has_visibility_timeout):
         self._world = world
-        self._timeout = has_visibility_timeout and world.settings.visibility_timeout
+        self.visibility_timeout = has_visibility_timeout and world.settings.visibility_timeout
         self.ready = deque()
         self.unacknowledged = {}
         self.connections = []
@@ -72,7 +72,7 @@ class Broker:
         if connection.is_open:
             connection.is_open = False
             self.connections.remove(connection)
-            if not self._timeout:
+            if not self.visibility_timeout:
                 for delivery in reversed(list(self.unacknowledged)):
                     if delivery.connection is connection:
                         self.restore(delivery)
@@ -88,8 +88,8 @@ class Broker:
             connection.last_delivery = world.now
             self.unacknowledged[delivery] = None
             world.call_later(LATENCY, connection.worker, connection.worker.receive, delivery)
-            if self._timeout:
-                world.call_later(self._timeout, world.outside, self.restore, delivery)
+            if self.visibility_timeout:
+                world.call_later(self.visibility_timeout, world.outside, self.restore, delivery)
 
     def acknowledge(self, delivery, requeue=False):
         self._world.call_later(LATENCY, self._world.outside, self._settle, delivery, requeue)

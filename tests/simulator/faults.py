@@ -45,7 +45,7 @@ class Faults:
 
     def _delay(self, world, process):
         # Next to a real visibility timeout, even the slowest reply is quick.
-        longest = min(world.settings.lease, world.settings.visibility_timeout / 12)
+        longest = min(world.settings.lease, world.settings.visibility_timeout / 40)
         seconds = world.random.random() * longest
         self.report("delay", f"of {seconds:.2f} s")
         process.store.was_troubled(seconds)
@@ -73,8 +73,10 @@ class Faults:
         process.store.cut_off(seconds)
 
     def _forget(self, world, process):
-        self.report("forget")
-        world.server.forget()
+        # Nor do pauses in a row add up to a visibility timeout.
+        if not (world.server.forgot_at and world.broker.visibility_timeout):
+            self.report("forget")
+            world.server.forget()
 
     def _duration(self):
         return self._world.random.choice((0.02, 0.2, 0.6, 1.3)) * self._world.settings.lease

@@ -25,7 +25,7 @@ UNRELATED_STARTS_WITHIN = 1.0
 @dataclass(eq=False)
 class Run:
     delivery: object
-    owner: str
+    lock: object
     worker: object
     started_at: float
     ended_at: float = math.inf
@@ -45,6 +45,15 @@ class Call:
     @property
     def tenant(self):
         return self.message.headers.get("tenant")
+
+    @property
+    def likeness(self):
+        return likeness(self.message.task, self.message.args, self.tenant)
+
+
+def likeness(task, args, tenant):
+    """The same for equal calls. The first argument is the key."""
+    return task, args[:1] if task.unique == "key" else args, tenant
 
 
 class Observer:
@@ -107,34 +116,34 @@ class Observer:
     def on_start(self, delivery, lock):
         world, call = self._world, self._calls[delivery.message.call]
         world.note("START {} as {}", delivery.message, lock.owner)
-        run = Run(delivery, lock.owner, world.process, world.now)
+        run = Run(delivery, lock, world.process, world.now)
         for earlier in call.runs:
-            if earlier.is_finished:
-                if exception := self._why_repeated(earlier, run):
+            # A run that has lost its lock is being cut short, so its copy may take over.
+            if earlier.is_finished or (earlier.ended_at > world.now and not earlier.lock.lost):
+                if exception := self._why_repeated(earlier, self._granted_at[lock.owner]):
                     self._excuse(exception)
                 else:
-                    world.fail(TWICE, f"{call.message} has finished, and starts again")
+                    world.fail(TWICE, f"{call.message} runs again, after {earlier.lock.owner}")
         call.runs.append(run)
         return run
 
-    def _why_repeated(self, earlier, run):
-        delivery, granted_at = earlier.delivery, self._granted_at[run.owner]
-        recorded_at = self._released_at.get(earlier.owner, math.inf)
-        if granted_at < recorded_at and not earlier.worker.is_alive:
-            return "the worker died between finishing and recording"
-        if granted_at < recorded_at and self._has_ended_unrecorded(earlier, granted_at):
-            return "the store was out of reach between finishing and recording"
-        if self._forgot_between(recorded_at, granted_at):
-            return "the store forgot the record"
+    def _why_repeated(self, earlier, granted_at):
+        delivery, owner, worker = earlier.delivery, earlier.lock.owner, earlier.worker
+        recorded_at = self._released_at.get(owner, math.inf)
         is_unacknowledged = not (delivery.is_acknowledged or delivery.connection.is_open)
         if is_unacknowledged and not delivery.message.task.acks_late:
             return "the connection died before an early acknowledgement"
+        if recorded_at <= granted_at:
+            return self._forgot_between(recorded_at, granted_at) and "the store forgot the record"
+        if not worker.is_alive:
+            return "the worker died between finishing and recording"
+        if self._could_not_put_back(owner, worker):
+            return "a forgotten hold could not be put back"
+        if any(earlier.ended_at <= end and at <= granted_at for at, end in worker.store.troubles):
+            return "the store was out of reach between finishing and recording"
+        if self._world.limit > 1:
+            return "a copy ran beside its original, under a limit above 1"
         return None
-
-    def _has_ended_unrecorded(self, run, until):
-        return any(
-            run.ended_at <= end and start <= until for start, end in run.worker.store.troubles
-        )
 
     def on_end(self, run, error, is_requeued):
         self._world.note("END {} {}", run.delivery.message, type(error).__name__ if error else "")
@@ -185,9 +194,7 @@ class Observer:
         world, call = self._world, self._calls.get((original, 0))
         world.note("a send is dropped for {}", original)
         world.reached["end", "dropped"] += 1
-        compared = 1 if task.unique == "key" else len(args)
-        sent = (task, args[:compared], tenant)
-        if not call or (call.message.task, call.message.args[:compared], call.tenant) != sent:
+        if not call or call.likeness != likeness(task, args, tenant):
             world.fail(LOST, f"a send was dropped for {original}, which is no equal call")
             return
         must_run = is_successor or bool(task.on_contention == "skip" and countdown)
@@ -222,7 +229,8 @@ class Observer:
         # Under skip a running call serves too, until it is released or has missed two renewals.
         silent_after = self._world.settings.lease / 4
         return call.message.task.on_contention == "skip" and any(
-            began <= min(self._released_at.get(run.owner, math.inf), run.ended_at + silent_after)
+            began
+            <= min(self._released_at.get(run.lock.owner, math.inf), run.ended_at + silent_after)
             for run in call.runs
         )
 

@@ -67,10 +67,11 @@ class World(Scheduler):
         draw = self.random
         choice = draw.choice
         keys, tenants = choice(("a", "a", "aab")), choice(((None,), (None,), ("x", "y", None)))
+        delayed = choice((0, 0.1, 0.6))
         span = choice((0.02, 0.3, 1))
         for _ in range(draw.randint(3, 8)):
             sender, args = choice(self.senders), (choice(keys), choice((0, 0, 1)))
-            countdown = draw.random() if draw.random() < 0.15 else None
+            countdown = draw.random() if draw.random() < delayed else None
             revoke_after = draw.random() * 0.3 if draw.random() < 0.05 else None
             call = (choice(self.tasks), args, choice(tenants), countdown, revoke_after)
             sender.sends_left += 1
