@@ -6,13 +6,13 @@ from itertools import count
 
 from kombu.exceptions import OperationalError
 
+from celery_dlock.compat.brokers import Prefetch
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.messages.context import DISPATCH_FIELD
 from celery_dlock.messages.header import publish_with
 from celery_dlock.stores.base import Claim
 from celery_dlock.worker.admission import Admission
 from celery_dlock.worker.driver import REVIEW_EVERY
-from celery_dlock.worker.prefetch import Prefetch
 from celery_dlock.worker.states import Event, State
 
 
@@ -38,12 +38,8 @@ class Driver:
         self._is_reviewing = self._is_probing = False
 
     def connect(self):
-        self._prefetch = Prefetch(self._worker, self._world.settings.max_waiting)
+        self._prefetch = Prefetch(self._worker.qos, self._world.settings.max_waiting)
         self.admission.on_connect()
-
-    def disconnect(self):
-        self._prefetch = Prefetch(self._worker, 0)
-        self.admission.on_disconnect()
 
     def on_request(self, request):
         call = self.admission.on_arrival(request)

@@ -82,7 +82,7 @@ class Worker(Sender):
         if self.connection.is_open:
             self.world.broker.close(self.connection)
             self._receipts.job.stop()
-            self.driver.disconnect()
+            self.driver.admission.on_disconnect()
             if self._flushes_pool:
                 self._pool_queue.clear()
             self.world.call_later(self.world.random.random() * 0.5, self, self.connect)
