@@ -53,7 +53,8 @@ class Broker:
     def publish(self, message):
         world = self._world
         is_republished = "tries" in message.headers["dlock"]
-        if not world.faults.travel(risk=10 if is_republished else 2):
+        has_arrived = world.faults.travel(risk=10 if is_republished else 2)
+        if not has_arrived or (is_republished and world.faults.refuses_republish()):
             world.faults.report("failed republish" if is_republished else "failed publish", message)
             raise OperationalError
         world.note("publish {0} of {0.task.name}{0.args} {0.headers}", message)

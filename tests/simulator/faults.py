@@ -18,10 +18,14 @@ class Faults:
         self._kinds = draw.sample(KINDS, draw.randint(1, 4))
         self._rate = draw.choice((0.005, 0.02, 0.05))
         self._left = draw.randint(0, 6)
+        self._refusal_rate = draw.choice((0, 0, 0.5))
         self._latency = draw.choice((0.001, 0.005, 0.02))
 
     def stop(self):
-        self._left = 0
+        self._left = self._refusal_rate = 0
+
+    def refuses_republish(self):
+        return self._world.random.random() < self._refusal_rate
 
     def report(self, fault, detail=""):
         self._world.reached["fault", fault] += 1

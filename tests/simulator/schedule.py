@@ -78,7 +78,7 @@ class World(Scheduler):
             self.spawn(sender, sender.send, *call, delay=draw.random() * span)
         for n in range(draw.randint(1, 2)):
             send = (self.senders[0].send_unrelated, f"unrelated{n}")
-            self.call_later(draw.random() * span, self.outside, *send)
+            self.call_later((0.5 + draw.random()) * span, self.outside, *send)
 
     def _look(self, deadline):
         self.observer.check_unrelated_tasks()
