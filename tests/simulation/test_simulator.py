@@ -18,7 +18,7 @@ from celery_dlock.worker import admission
 from celery_dlock.worker.states import _RULES, Effect, transition
 
 SEEDS = range(5000)
-SEEDS_FOR_A_BUG = range(5000)
+SEEDS_FOR_A_BUG = range(3000)
 
 
 def test_all_promises_hold_under_every_fault_and_rule():
@@ -53,7 +53,7 @@ def change_effects(patch, change):
 
 
 def a_holder_trusts_its_lease_for_too_long(patch):
-    patch.setattr(manager, "TRUST_FOR", 10)
+    patch.setattr(manager, "TRUST_FOR", 1.25)
 
 
 def a_call_never_leaves_the_wait_queue(patch):

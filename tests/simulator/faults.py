@@ -27,6 +27,13 @@ class Faults:
     def refuses_republish(self):
         return self._world.random.random() < self._refusal_rate
 
+    def aim_at_holder(self, seconds):
+        """Chance alone would seldom cut off one of the few bodies that outlast a lease."""
+        world = self._world
+        if self._left and seconds > world.settings.lease and world.random.random() < 0.25:
+            self._left -= 1
+            self._cut_off(world, world.process, seconds)
+
     def report(self, fault, detail=""):
         self._world.reached["fault", fault] += 1
         self._world.note("FAULT {} {}", fault, detail)
@@ -71,8 +78,8 @@ class Faults:
         for other in (*world.workers, *world.senders):
             other.store.cut_off(seconds)
 
-    def _cut_off(self, world, process):
-        seconds = self._duration()
+    def _cut_off(self, world, process, seconds=0):
+        seconds = seconds or self._duration()
         self.report("cut off", f"from the store for {seconds:.2f} s")
         process.store.cut_off(seconds)
 

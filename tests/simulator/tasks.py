@@ -101,6 +101,7 @@ def body(self, key, variant):
     world = current_world()
     draw = world.random
     luck, seconds = draw.random(), world.longest_body * draw.random() ** 3
+    world.faults.aim_at_holder(seconds)
     _work(world, self.lock, seconds)
     if luck < 0.1:
         raise BodyFailed
