@@ -21,6 +21,7 @@ SEEDS = range(5000)
 SEEDS_FOR_A_BUG = range(3000)
 
 
+@pytest.mark.timeout(600)
 def test_all_promises_hold_under_every_fault_and_rule():
     reached, failures = run_schedules(SEEDS)
     for seed in failures:
@@ -110,7 +111,7 @@ def test_a_planted_bug_is_caught(plant, promise):
     with pytest.MonkeyPatch.context() as patch:
         plant(patch)
         for seed in SEEDS_FOR_A_BUG:
-            if (world := run_schedule(seed)).failure:
+            if (world := run_schedule(seed)).failure and world.failure[0] == promise:
                 break
     text = report(seed, world)
     assert f"Seed {seed} breaks '{promise}'" in text

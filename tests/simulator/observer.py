@@ -40,7 +40,7 @@ class Call:
     runs: list = field(default_factory=list)
     gave_up_at: float = 0
     """When it was last skipped, or timed out."""
-    was_attempted = was_revoked = False
+    was_attempted = was_revoked = was_skipped_for_nothing = False
 
     @property
     def tenant(self):
@@ -177,15 +177,13 @@ class Observer:
     def on_skip(self, name):
         call = self._note_end(self._calls[name], "skipped")
         call.gave_up_at, message = self._world.now, call.message
-        has_rival = any(
+        call.was_skipped_for_nothing = not any(
             other.was_attempted and other.tenant == call.tenant
             for other in self._calls.values()
             if other.message.args[0] == message.args[0] and other is not call
         )
         if message.task.on_contention != "skip" or message.headers["retries"]:
             self._world.fail(LOST, f"{message} had to run, and was skipped")
-        elif not has_rival and not call.runs:
-            self._world.fail(LOST, f"{message} was skipped, but for no call with its headers")
 
     def _note_end(self, call, how):
         self._world.note("{} is {}", call.message, how)
@@ -204,6 +202,8 @@ class Observer:
 
     def check_nothing_is_lost(self):
         for call in self._calls.values():
+            if call.was_skipped_for_nothing and not call.runs:
+                self._world.fail(LOST, f"{call.message} was skipped for no call with its headers")
             task_id, retries = call.message.call
             has_run = (
                 any(run.has_state for run in call.runs) or (task_id, retries + 1) in self._calls
