@@ -159,7 +159,8 @@ class Admission:
         if call.request.revoked():
             return Event.REVOKE
         # Not in an outage, since only the store can tell whether the call is a copy or a successor.
-        if now >= call.check_timeout_at and not self._is_store_down(call):
+        is_due = now >= call.check_timeout_at and call.state is not State.DEFERRED
+        if is_due and not self._is_store_down(call):
             return Event.OUT_OF_TIME
         return Event.MUST_WAIT if call.state is State.PAUSED and now >= call.due_at else None
 

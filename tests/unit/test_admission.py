@@ -32,7 +32,7 @@ class Worker:
         def work(key): ...
 
         self._task = work
-        store = SimpleNamespace(lease=LEASE, shard=lambda key: key[0])
+        self.store = store = SimpleNamespace(lease=LEASE, shard=lambda key: key[0])
         leases = SimpleNamespace(store=store, wait_queue=self, report_outage=lambda _: None)
         settings = Settings(requeue_after=REQUEUE_AFTER, **settings)
         self.admission = Admission(RecordingDriver(self), Runtime(settings, leases))
@@ -200,6 +200,14 @@ def test_no_call_times_out_while_its_shard_is_down(impatient):
     impatient.refuse(impatient.arrive("a2"), Action.DEFER)
     impatient.after(TIMEOUT)
     assert states(down, up) == [S.QUEUED, S.TIMING_OUT]
+
+
+def test_a_deferred_call_is_probed_for_after_its_key_has_moved_to_another_shard(impatient):
+    call = impatient.refuse(impatient.arrive("a1"), Action.DEFER)
+    impatient.store.shard = lambda key: "promoted"
+    assert impatient.after(TIMEOUT) == {"a": "a1"}
+    impatient.admission.on_store_back("a")
+    assert call.state is S.DISPATCHED
 
 
 def test_a_back_off_lasts_while_the_key_is_closed_but_not_past_the_timeout(impatient):
