@@ -1,7 +1,6 @@
 """The command behind `make simulate`. It exits with 1 if a schedule breaks a promise."""
 
 import argparse
-import gc
 import math
 import os
 import sys
@@ -9,7 +8,7 @@ import time
 from collections import Counter
 from multiprocessing import Pool
 
-from simulator.schedule import report, run_schedule, run_schedules
+from simulator.schedule import collect_less_often, report, run_schedule, run_schedules
 
 BATCH = 200
 PROGRESS_EVERY = 50_000
@@ -22,11 +21,6 @@ def parse_arguments():
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     return parser.parse_args()
-
-
-def collect_less_often():
-    gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def main():

@@ -1,5 +1,6 @@
 """Draws one schedule from a seed, and runs it until everything has ended."""
 
+import gc
 import traceback
 from collections import Counter
 
@@ -124,6 +125,12 @@ def run_schedules(seeds):
         if world.failure:
             failures[seed] = world.failure
     return reached, failures
+
+
+def collect_less_often():
+    """For a process that only runs schedules, which would spend a tenth of its time on it."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def report(seed, world):
