@@ -40,8 +40,8 @@ class MinHold(Feature):
         delivery, (owner, run) = attempt.delivery, signer_of(claim)
         if run.id == label_id(delivery.id) and owner not in delivery.header.after:
             # The same message passes, but an id that is sent again on purpose is a fresh call.
-            is_back = delivery.redelivered or delivery.has_tried
-            passes = is_back and run.attempt == delivery.identity
+            may_be_same = delivery.header.send or delivery.redelivered or delivery.has_tried
+            passes = bool(may_be_same) and run.attempt == delivery.identity
         else:
             passes = delivery.is_successor_of(owner, run.id)
         reason = f"closed for another {claim.ttl:.1f} s by the run of {run.id}"

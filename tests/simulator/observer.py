@@ -62,7 +62,6 @@ class Observer:
         self._calls = {}
         self._dropped_sends = []
         self._revokes = set()
-        self._last_published = {}
         self._working = defaultdict(dict)
         self._granted_at, self._released_at = {}, {}
         self._idle_since = {}
@@ -142,8 +141,8 @@ class Observer:
             return "a forgotten hold could not be put back"
         if any(earlier.ended_at <= end and at <= granted_at for at, end in worker.store.troubles):
             return "the store was out of reach between finishing and recording"
-        if self._world.limit > 1:
-            return "a copy ran beside its original, under a limit above 1"
+        if self._world.limit > 1 and self._forgot_between(self._granted_at[owner], granted_at):
+            return "the store forgot that the original runs"
         return None
 
     def on_end(self, run, error, is_requeued):
@@ -157,7 +156,6 @@ class Observer:
     def on_publish(self, message):
         if message.call not in self._calls:
             self._calls[message.call] = Call(message)
-            self._last_published[self._calls[message.call].likeness] = self._world.now
 
     def on_attempt(self, message):
         self._calls[message.call].was_attempted = True
@@ -221,9 +219,6 @@ class Observer:
         if call.message.call[0] in self._revokes:
             return True
         if any(run.started_at >= began for run in call.runs):
-            return True
-        if must_run and self._last_published[call.likeness] >= began:
-            self._excuse("an equal call took over the claims of an original that must run")
             return True
         if must_run:
             if was_forgotten := self._forgot_between(began, call.gave_up_at):

@@ -107,6 +107,7 @@ def test_which_messages_with_one_task_id_are_copies(app, first, second, action):
         ({}, {"id": "fresh", "retries": 1}, RUNS),
         ({}, {"id": "child", "parent_id": "first"}, RUNS),
         ({}, REDELIVERED, RUNS),
+        ({}, {}, RUNS),
         ({}, {"dlock": {"send": "again"}, "has_tried": True}, Action.SKIP),
         ({"acks_late": True}, {"id": "crashed", **REDELIVERED}, RUNS),
         ({"acks_late": True, "on_contention": "wait"}, {"id": "x", **REDELIVERED}, Action.WAIT),
@@ -115,6 +116,17 @@ def test_which_messages_with_one_task_id_are_copies(app, first, second, action):
 def test_whom_a_minimum_hold_keeps_out(app, options, later, action):
     task = task_of(app, lock_min_hold=600, **options)
     assert [outcome(task), outcome(task, **later)] == [RUNS, action]
+
+
+def test_under_a_limit_a_copy_waits_for_its_original_and_runs_if_that_dies(app, store):
+    task = task_of(app, acks_late=True, lock_limit=3)
+    original = attempt(task)
+    assert original.acquire() is RUNS
+    assert outcome(task, **REDELIVERED) is Action.FOLLOW
+    assert outcome(task, id="another") is RUNS
+    store.release("k", original.hold.owner)
+    assert [outcome(task, **REDELIVERED) for _ in range(3)] == [Action.FOLLOW, RUNS, Action.DROP]
+    assert kinds(store) == {"done"}
 
 
 def test_a_minimum_hold_leaves_the_key_open_to_other_tasks(app):

@@ -26,9 +26,9 @@ def kinds_of_claims(site):
 
 
 @on_both_stores
-@pytest.mark.parametrize("policy", ["skip", "wait"])
-def test_a_task_that_outlasts_the_visibility_timeout_runs_once(site, impatient, policy):
-    site.options(acks_late=True, track_started=True, on_contention=policy)
+@pytest.mark.parametrize(("policy", "limit"), [("skip", 1), ("wait", 1), ("wait", 2)])
+def test_a_task_that_outlasts_the_visibility_timeout_runs_once(site, impatient, policy, limit):
+    site.options(acks_late=True, track_started=True, on_contention=policy, lock_limit=limit)
     worker = site.worker()
     original = site.hold(fail=1)
     until(lambda: impatient() or worker.logs().count("received") > 3)

@@ -541,3 +541,13 @@ def test_a_result_that_only_its_sender_can_read_is_not_shared(site):
     calls = [site.send(), site.send()]
     site.worker()
     assert len({call.get(30) for call in calls}) == 2
+
+
+def test_an_original_that_must_run_still_must_after_an_equal_call_has_taken_its_place(site):
+    original = site.work.apply_async(["k"], countdown=3)
+    assert site.work.apply_async(["k"], countdown=3).id == original.id
+    assert site.work.apply_async(["k"], countdown=0.5).id != original.id
+    with site.held_elsewhere():
+        site.worker()
+        until(lambda: site.status().waiting or original.ready())
+    assert original.get(30)

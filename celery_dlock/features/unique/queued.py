@@ -105,6 +105,12 @@ class Queued:
         terms, lifetime = self.terms._replace(**changes), self._lifetime + TERMS_OUTLIVE_BY
         return self.replace(store, [terms_claim(self.call, self.id, terms, lifetime)])
 
+    def terms_to_keep(self) -> list[Claim]:
+        """A call that must run still must, after an equal one has taken over its claims."""
+        if not self.terms.must_run:
+            return []
+        return [Claim(f"{TERMS}-{self.id}", "must_run", self._lifetime)]
+
     def is_coming(self, store: Store) -> bool:
         """Whether its message can still be expected to run soon."""
         terms = self.terms
@@ -127,9 +133,11 @@ def withdraw(store: Store, header: Header, task_id: str) -> bool:
     store.write(checked_key(header.key), removals(header, task_id)[:1])
     for _ in range(MAX_CONFLICTS):
         queued = Queued.of(store, header)
-        if queued.id == task_id and queued.terms.must_run:
+        if queued.id != task_id:
+            return not store.read(queued.key, [f"{TERMS}-{task_id}"]).claims
+        if queued.terms.must_run:
             break
-        if queued.id != task_id or queued.replace(store, removals(header, task_id)):
+        if queued.replace(store, removals(header, task_id)):
             return True
     return False
 

@@ -156,6 +156,7 @@ class UniqueSend:
             Claim(sending, self._id, self._lifetime),
             Removal(f"{QUEUED}-{self._call}"),
             terms_claim(self._call, self._id, Terms(is_publishing=True), PUBLISH_WITHIN),
+            *former.terms_to_keep(),
         ]
         if not former.replace(self._store, claims):
             return False
