@@ -1,6 +1,6 @@
 """The stores, and the choice of one by its URL. Nothing here knows of Celery."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -29,18 +29,13 @@ def scheme_of(url: str) -> str:
 
 def open_store(url: str, options: Mapping[str, Any], prefix: str, lease: float) -> Store:
     """The store at `url`. It connects when it is first used."""
-    create = partial(_find(scheme_of(url)), url.strip(), options, prefix, lease)
-    store = create()
-    return NativeThreadStore(store, create) if store.has_threads and threads.is_green() else store
-
-
-def _find(scheme: str) -> Callable[..., Store]:
-    if scheme not in REGISTRY:
+    if (scheme := scheme_of(url)) not in REGISTRY:
         allowed = ", ".join(f"{known}://" for known in REGISTRY)
         raise ConfigurationError(f"dlock_url must start with one of {allowed}.")
     try:
-        found: Callable[..., Store] = resolve_name(REGISTRY[scheme])
+        create = partial(resolve_name(REGISTRY[scheme]), url.strip(), options, prefix, lease)
     except ImportError as error:
         remedy = _IF_MISSING.get(scheme, f"The store for {scheme}:// cannot be imported: {error}")
         raise ConfigurationError(remedy) from error
-    return found
+    store: Store = create()
+    return NativeThreadStore(store, create) if store.has_threads and threads.is_green() else store

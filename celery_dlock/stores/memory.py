@@ -105,9 +105,8 @@ class MemoryStore(Store):
     def acquire(self, request: AcquireRequest) -> Granted | Refused:
         with self._open(request.key, announce=bool(request.rank)) as state:
             if request.owner not in state.holds:
-                if request.is_refused_by(state.find(request.conditions)) or not state.admits(
-                    request.limit, request.rank
-                ):
+                fails_condition = request.is_refused_by(state.find(request.conditions))
+                if fails_condition or not state.admits(request.limit, request.rank):
                     return Refused(state.snapshot(request.conditions))
                 state.entries.pop(request.rank, None)
                 state.write(request.claims)

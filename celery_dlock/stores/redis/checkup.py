@@ -6,16 +6,9 @@ import re
 import redis
 
 from celery_dlock.errors import AccessDenied, ConfigurationError
+from celery_dlock.stores.redis import errors
 from celery_dlock.stores.redis.address import describe
 from celery_dlock.stores.redis.client import Client
-from celery_dlock.stores.redis.errors import (
-    OLDEST_VERSION,
-    TOO_OLD,
-    UnusableServer,
-    is_denial,
-    is_transient,
-    lacks,
-)
 from celery_dlock.stores.redis.layout import Space
 from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.server import Server, field
@@ -35,7 +28,7 @@ def check_up(client: Client) -> list[str]:
             _check_version(client, space)
             _check_commands(client, space)
             found += client.on(space, _eviction) + client.on(space, _replication)
-    except UnusableServer as error:
+    except errors.UnusableServer as error:
         # UnusableServer also counts as an outage, which would let a worker start.
         raise ConfigurationError(*error.args) from None
     return list(dict.fromkeys(found))
@@ -44,10 +37,9 @@ def check_up(client: Client) -> list[str]:
 def _check_version(client: Client, space: Space) -> None:
     """Valkey and others give the version of Redis that they match. Some services give none."""
     text = field(client.on(space, _if_offered, "INFO", "server"), "redis_version")
-    if (version := re.match(r"(\d+)\.(\d+)", text)) and (
-        tuple(map(int, version.groups())) < OLDEST_VERSION
-    ):
-        raise client.refusal(f"has version {text}, which {TOO_OLD}")
+    version = re.match(r"(\d+)\.(\d+)", text)
+    if version and tuple(map(int, version.groups())) < errors.OLDEST_VERSION:
+        raise client.refusal(f"has version {text}, which {errors.TOO_OLD}")
 
 
 def _check_commands(client: Client, space: Space) -> None:
@@ -68,7 +60,7 @@ def _check_commands(client: Client, space: Space) -> None:
             f"the keys and channels that start with {client.layout.prefix + ':'!r}."
         )
     if needed := [name for name in missing if name != "WAIT"]:
-        raise client.refusal(lacks(*needed))
+        raise client.refusal(errors.lacks(*needed))
 
 
 def _if_offered(server: Server, *command: Argument) -> str:
@@ -76,7 +68,7 @@ def _if_offered(server: Server, *command: Argument) -> str:
     try:
         return str(server.command(*command))
     except redis.ResponseError as error:
-        if is_denial(error) or is_transient(error):
+        if errors.is_denial(error) or errors.is_transient(error):
             raise
         return ""
 

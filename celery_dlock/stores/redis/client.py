@@ -12,7 +12,6 @@ import redis
 from celery_dlock.compat import threads
 from celery_dlock.errors import AccessDenied, StoreUnavailable
 from celery_dlock.stores.redis import BORROWED_PREFIX, errors
-from celery_dlock.stores.redis.errors import is_from_connecting
 from celery_dlock.stores.redis.layout import Layout, Space
 from celery_dlock.stores.redis.server import Server
 from celery_dlock.stores.redis.topology import Cluster, topology_of
@@ -57,10 +56,8 @@ class Client:
                 # At the limit, a connection that we close is taken by another client.
                 if not (is_at_limit := server and self._limit.notice(server, error)):
                     self._topology.forget()
-                if (
-                    not (is_at_limit or self._is_worth_retrying(error, tries))
-                    or monotonic() >= give_up
-                ):
+                may_retry = is_at_limit or self._is_worth_retrying(error, tries)
+                if not may_retry or monotonic() >= give_up:
                     raise self._translate(error, server) from None
             sleep(FAILOVER_PAUSE if tries > 1 else 0)
 
@@ -145,7 +142,7 @@ class ConnectionLimit:
     def notice(self, server: Server, error: Exception) -> bool:
         """Tell whether the limit explains an error. Under TLS, the refusal has no message."""
         now, answered = monotonic(), self.answered.get(server)
-        if answered and now < answered + self._alive_for and is_from_connecting(error):
+        if answered and now < answered + self._alive_for and errors.is_from_connecting(error):
             self.reached[server] = now
             return True
         self.answered.pop(server, None)

@@ -12,6 +12,8 @@ from celery_dlock.stores.redis.link import Argument
 
 BATCH = 500
 """How many keys one command may touch, so that the server stays responsive."""
+EVERYONE = "all"
+"""The inbox to which every process with waiters listens."""
 
 
 class Space:
@@ -49,7 +51,6 @@ class Layout:
     def __init__(self, prefix: str, hash_tags: Sequence[str]) -> None:
         self.prefix = prefix
         self.spaces = [Space(f"{prefix}:{tag}") for tag in hash_tags]
-        self.everyone = self.channel("all")
 
     def space(self, key: str) -> Space:
         spaces = self.spaces

@@ -8,7 +8,7 @@ from typing import Any
 from celery_dlock.errors import StoreUnavailable
 from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.history import History
-from celery_dlock.stores.redis.layout import Space
+from celery_dlock.stores.redis.layout import EVERYONE, Space
 from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.server import Server
 
@@ -18,10 +18,9 @@ ONE_TRY = 0.001
 class Scripts:
     def __init__(self, client: Client, lease: float, is_polled: bool) -> None:
         self._client = client
+        everyone = client.layout.channel(EVERYONE)
         self.histories = {
-            space: History(
-                f"{client.address} {space.mark}", client.layout.everyone, lease, is_polled
-            )
+            space: History(f"{client.address} {space.mark}", everyone, lease, is_polled)
             for space in client.layout.spaces
         }
         self._must_visit = len(self.histories) > 1
@@ -50,9 +49,8 @@ class Scripts:
         self._must_visit = False
         if not any(past.epoch for past in self.histories.values()):
             self.is_closed(self.histories, each=True)
-        self._must_visit = len(self.histories) > 1 and not any(
-            p.epoch for p in self.histories.values()
-        )
+        has_answered = any(past.epoch for past in self.histories.values())
+        self._must_visit = len(self.histories) > 1 and not has_answered
 
     def close_shard(self, space: Space, seconds: float) -> None:
         """Start the pause in all of a shard's spaces now, or each would delay a caller anew."""

@@ -19,12 +19,12 @@ from celery_dlock.stores.base import (
 from celery_dlock.stores.redis.checkup import check_up
 from celery_dlock.stores.redis.client import Client
 from celery_dlock.stores.redis.history import Closed, wait_out
-from celery_dlock.stores.redis.layout import BATCH, Space, milliseconds, read_snapshot
+from celery_dlock.stores.redis.layout import BATCH, EVERYONE, Space, milliseconds, read_snapshot
 from celery_dlock.stores.redis.link import Argument
 from celery_dlock.stores.redis.renewals import Renewals
 from celery_dlock.stores.redis.scripts import Scripts
 from celery_dlock.stores.redis.server import Server
-from celery_dlock.stores.redis.subscription import Presence, Subscription
+from celery_dlock.stores.redis.subscription import Subscription
 
 Batch = list[tuple[str, list[str]]]
 """Keys, each with some of its claims' names."""
@@ -49,7 +49,7 @@ class RedisStore(Store):
         self._short_wait = lease / (2 if len(client.layout.spaces) == 1 else 8)
         self._renewals = Renewals(client, self._scripts, lease, self._short_wait)
         self._sweep_order = cycle(client.layout.spaces)
-        self._presence = Presence(client)
+        self._presence: dict[str, Subscription] = {}
         self._subscriptions: dict[str, Subscription] = {}
 
     def epoch(self, key: str) -> str:
@@ -59,10 +59,18 @@ class RedisStore(Store):
         return self._client.shard(self._space(key))
 
     def show_presence(self, name: str) -> None:
-        self._presence.show(name)
+        """By a subscription, which Redis stops counting once its process is killed."""
+        former, self._presence = self._presence, {}
+        shown = former.pop(name, None)
+        for other in former.values():
+            other.close()
+        if not shown or not shown.drain():
+            shown = Subscription(self._client, self._space(name), name)
+        self._presence = {name: shown}
 
     def is_present(self, name: str) -> bool:
-        return self._presence.of(name)
+        channel = self._client.layout.channel(name)
+        return bool(self._client.on(self._space(name), Server.command, "PUBLISH", channel, "?"))
 
     def acquire(self, request: AcquireRequest) -> Granted | Refused:
         return wait_out(self, self.try_acquire, request)
@@ -136,10 +144,10 @@ class RedisStore(Store):
 
     def listen(self, inbox: str, timeout: float) -> list[str] | None:
         if inbox not in self._subscriptions:
-            channels = self._client.layout.channel(inbox), self._client.layout.everyone
             # A cluster passes each message to all its shards, so any that is up will do.
-            client, space = self._client, random.choice(self._client.layout.spaces)
-            self._subscriptions[inbox] = Subscription(client, space, channels, self._short_wait)
+            space = random.choice(self._client.layout.spaces)
+            opened = Subscription(self._client, space, inbox, EVERYONE, max_wait=self._short_wait)
+            self._subscriptions[inbox] = opened
             return None
         if (ranks := self._subscriptions[inbox].receive(timeout)) is None:
             del self._subscriptions[inbox]
@@ -158,7 +166,15 @@ class RedisStore(Store):
         return read_snapshot(reply, names)
 
     def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
-        return scan(self._client, only)
+        snapshots: dict[str, Snapshot] = {}
+        for space, batch in _batches(self._client, _find_keys(self._client, only)):
+            keys = [name for key, claims in batch for name in space.names(key, claims)]
+            counts = [len(claims) for _, claims in batch]
+            replies = self._client.on(space, Server.script, "scan", [space.index, *keys], counts)
+            for (key, claims), reply in zip(batch, replies, strict=True):
+                snapshot = read_snapshot(reply, claims)
+                snapshots.setdefault(key, snapshot).claims.update(snapshot.claims)
+        return ((key, snapshot) for key, snapshot in snapshots.items() if any(snapshot))
 
     def sweep(self) -> None:
         space, max_wait = next(self._sweep_order), self.lease / 8
@@ -178,18 +194,6 @@ class RedisStore(Store):
 
     def close(self) -> None:
         self._client.close()
-
-
-def scan(client: Client, only: str) -> Iterator[tuple[str, Snapshot]]:
-    snapshots: dict[str, Snapshot] = {}
-    for space, batch in _batches(client, _find_keys(client, only)):
-        keys = [name for key, claims in batch for name in space.names(key, claims)]
-        counts = [len(claims) for _, claims in batch]
-        replies = client.on(space, Server.script, "scan", [space.index, *keys], counts)
-        for (key, claims), reply in zip(batch, replies, strict=True):
-            snapshot = read_snapshot(reply, claims)
-            snapshots.setdefault(key, snapshot).claims.update(snapshot.claims)
-    return ((key, snapshot) for key, snapshot in snapshots.items() if any(snapshot))
 
 
 def _find_keys(client: Client, only: str) -> dict[str, set[str]]:

@@ -1,7 +1,5 @@
 """Connections that listen on channels: for turns, or to show that their process is alive."""
 
-from collections.abc import Sequence
-
 import redis
 
 from celery_dlock.stores.redis.client import Client
@@ -10,9 +8,8 @@ from celery_dlock.stores.redis.server import Server
 
 
 class Subscription:
-    def __init__(
-        self, client: Client, space: Space, channels: Sequence[str], max_wait: float = 0
-    ) -> None:
+    def __init__(self, client: Client, space: Space, *inboxes: str, max_wait: float = 0) -> None:
+        channels = map(client.layout.channel, inboxes)
         self._connection = client.on(space, Server.subscribe, *channels, max_wait=max_wait)
         self._was_pinged = False
 
@@ -35,31 +32,11 @@ class Subscription:
         self.close()
         return None
 
+    def drain(self) -> bool:
+        """Discard what has arrived, and tell whether the subscription is still open."""
+        while messages := self.receive(0):
+            pass
+        return messages is not None
+
     def close(self) -> None:
         self._connection.disconnect()
-
-
-class Presence:
-    """A subscription as a sign of life: Redis stops counting it once its process is killed."""
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._shown: tuple[str, Subscription] | None = None
-
-    def show(self, name: str) -> None:
-        shown, self._shown = self._shown, None
-        if shown and shown[0] == name:
-            while questions := shown[1].receive(0):
-                pass
-            if questions is not None:
-                self._shown = shown
-                return
-        elif shown:
-            shown[1].close()
-        layout = self._client.layout
-        self._shown = (name, Subscription(self._client, layout.space(name), [layout.channel(name)]))
-
-    def of(self, name: str) -> bool:
-        layout = self._client.layout
-        question = ("PUBLISH", layout.channel(name), "?")
-        return bool(self._client.on(layout.space(name), Server.command, *question))

@@ -7,7 +7,7 @@ list of replicas lacks the facts by which `Sentinel` notices a failover that is 
 import re
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from time import monotonic
 from typing import Any
 
@@ -223,11 +223,9 @@ class Cluster(_Discovered):
 def _evenly_spread_tags(number: int) -> list[str]:
     """For each equal share of the slots, the lowest number that hashes into it."""
     tags: dict[int, str] = {}
-    for candidate in count():
+    for candidate in takewhile(lambda _: len(tags) < number, count()):
         share = key_slot(b"%d" % candidate) * number // REDIS_CLUSTER_HASH_SLOTS
         tags.setdefault(share, f"{{{candidate}}}:")
-        if len(tags) == number:
-            break
     return [tags[share] for share in range(number)]
 
 

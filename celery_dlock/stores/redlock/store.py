@@ -205,9 +205,7 @@ class RedlockStore(Store):
             except StoreUnavailable:
                 sleep(min(self.lease / 8, 1))
                 continue
-            if ranks is None:
-                self._inboxes.put(inbox, None)
-            for rank in ranks or ():
+            for rank in [None] if ranks is None else ranks:
                 self._inboxes.put(inbox, rank)
 
     def write(self, key: str, claims: Sequence[Claim], provided: Conditions | None = None) -> bool:
@@ -268,9 +266,9 @@ class RedlockStore(Store):
 
     def _merge(self, snapshots: list[Snapshot], claim_votes: int = 1) -> Snapshot:
         """A holder counts if a majority has it: one with fewer votes is about to back out."""
-        owners = Counter(holder.owner for snapshot in snapshots for holder in snapshot.holders)
-        # The lowest token wins: a late server's own is higher until it adopts the agreed one.
         copies = [holder for snapshot in snapshots for holder in snapshot.holders]
+        owners = Counter(holder.owner for holder in copies)
+        # The lowest token wins: a late server's own is higher until it adopts the agreed one.
         copies.sort(key=lambda holder: -(holder.token or math.inf))
         holders = {h.owner: h for h in copies if owners[h.owner] >= self._majority}
         # Votes go to values: a server that was away has an old value under the same name.

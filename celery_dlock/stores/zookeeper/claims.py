@@ -113,6 +113,9 @@ class Claims:
         node = node_name(f"{name}:{key}")
         return f"{self.folder}/{zlib.crc32(node.encode()) % BUCKETS:02x}/{node}"
 
+    def read(self, key: str, names: Iterable[str]) -> dict[str, Claim]:
+        return self.collect(self.request(key, names))
+
     def request(self, key: str, names: Iterable[str]) -> dict[str, Any]:
         return {name: self._session.client.get_async(self._path(key, name)) for name in names}
 
@@ -148,7 +151,7 @@ class Claims:
 
     def _are_stored(self, key: str, claims: Sequence[Claim]) -> bool:
         values = {claim.name: claim.value for claim in claims if claim.ttl}
-        found = self.collect(self.request(key, list(values)))
+        found = self.read(key, values)
         return bool(values) and values == {name: claim.value for name, claim in found.items()}
 
     def write(

@@ -30,19 +30,17 @@ class Heartbeat:
         self._session, self._tree = session, tree
         self._contacts: deque[tuple[float, float]] = deque(maxlen=64)
         """When recent requests were sent, and when they were answered."""
-        self._once = threading.Lock()
-        self._is_beating = False
+        self._beating = threading.Lock()
 
     @property
     def lag(self) -> float:
         """How long before a confirmed request the leader may have last heard of the session."""
         timeout = self._session.timeout
-        return ping_interval(timeout) + timeout * LONGEST_GAP if self._is_beating else 0
+        return ping_interval(timeout) + timeout * LONGEST_GAP if self._beating.locked() else 0
 
     def start(self) -> None:
         """For an ensemble only. kazoo's own pings are a third of the timeout apart."""
-        self._is_beating = True
-        if self._once.acquire(blocking=False):
+        if self._beating.acquire(blocking=False):
             threading.Thread(target=self._beat_forever, name="dlock-heartbeat", daemon=True).start()
 
     def _beat_forever(self) -> None:
@@ -60,7 +58,7 @@ class Heartbeat:
 
         A write that was sent at or after `written`, in this `generation`, has been answered.
         """
-        if not self._is_beating:
+        if not self._beating.locked():
             return
         session, contacts = self._session, self._contacts.copy()
         interval = ping_interval(session.timeout)

@@ -35,15 +35,13 @@ class Entries:
         node = self._own.nodes[path]
         node.renewed, previous = monotonic(), node.entry
         node.on_event = node.on_event or partial(self._wake, entry.inbox, path)
-        node.entry = entry
+        node.entry, label = entry, entry.label.encode()
         if previous and previous != entry:
-            self._session.find(self._client.set_async(path, entry.label.encode()))
+            self._session.find(self._client.set_async(path, label))
         turn = self.watch(path) if previous else None
         if turn is None:
             try:
-                self._session.wait(
-                    self._client.create_async(path, entry.label.encode(), ephemeral=True)
-                )
+                self._session.wait(self._client.create_async(path, label, ephemeral=True))
             except exceptions.NoNodeError:
                 self._session.ensure(self._tree.folder(entry.key))
             except exceptions.NodeExistsError:
@@ -168,9 +166,7 @@ class Operations:
         children: list[str] | None = [basename(path)]
         if made_folder:
             # No hold is older than its folder, so only the claims need a second look.
-            claims = self.tree.claims.collect(
-                self.tree.claims.request(request.key, request.conditions)
-            )
+            claims = self.tree.claims.read(request.key, request.conditions)
         else:
             # Either way there is a write, and a session's reads are at least as new as that.
             children, claims = self.tree.look(request.key, request.conditions, not creation)

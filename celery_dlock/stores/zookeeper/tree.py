@@ -69,9 +69,8 @@ class Tree:
             label, stat = node[0].decode(), node[1]
             if name.startswith(HOLD):
                 age = max(self._session.now() - stat.ctime / 1000, 0)
-                snapshot.holders.append(
-                    Holder(name.removeprefix(HOLD), label, stat.czxid, age, None)
-                )
+                owner = name.removeprefix(HOLD)
+                snapshot.holders.append(Holder(owner, label, stat.czxid, age, None))
             else:
                 snapshot.queue.append(label)
         return snapshot
