@@ -2,7 +2,7 @@
 
 import os
 import struct
-from typing import Protocol
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 from celery_dlock.errors import StoreUnavailable
@@ -10,13 +10,8 @@ from celery_dlock.errors import StoreUnavailable
 NOTE = struct.Struct("=Q")
 """The number of a dispatch, as it is written to a pipe. 0 only wakes the reader."""
 
-
-class Listener(Protocol):
-    def on_start(self, number: int, /) -> None: ...
-
-
-listeners: WeakValueDictionary[tuple[int, str], Listener] = WeakValueDictionary()
-"""By process and pipe. A pool within the main process needs no pipe."""
+listeners: WeakValueDictionary[tuple[int, str], Callable[[int], None]] = WeakValueDictionary()
+"""By process and pipe, while its `Loop` lives. A pool within the main process needs no pipe."""
 writers: dict[str, int] = {}
 """This process's descriptor for each pipe."""
 
@@ -24,7 +19,7 @@ writers: dict[str, int] = {}
 def report_start(pipe: str, number: int) -> None:
     """Raises StoreUnavailable if the main process cannot be told, so that the call is deferred."""
     if listener := listeners.get((os.getpid(), pipe)):
-        listener.on_start(number)
+        listener(number)
     elif pipe:
         try:
             os.write(writers.get(pipe, -1), NOTE.pack(number))

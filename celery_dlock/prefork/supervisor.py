@@ -79,7 +79,9 @@ class Supervisor:
         for ledger, holds in list(self._children.items()):
             # In this order, because a child could write more rows between the read and its death.
             is_dead, rows = ledger.is_dead(), ledger.rows()
-            if is_dead and _end_processes(ledger, rows):
+            first_mark = min((row.mark for row in rows if row.deadline), default=0)
+            # A dead child's holds end once no process that it started during them is left.
+            if is_dead and subprocesses.end_since(first_mark, ledger.session):
                 for row in rows:
                     self._leases.release_later(ChildHold(row.key, row.owner))
                 del self._children[ledger]
@@ -118,12 +120,6 @@ class Supervisor:
             logger.error("Killing child %d: it lost %r and runs on.", ledger.pid, row.key)
             subprocesses.end_since(row.mark, ledger.session)
         return hold
-
-
-def _end_processes(ledger: LedgerReader, rows: list[Row]) -> bool:
-    """True once none is left of the processes that a dead child started during its holds."""
-    first_mark = min((row.mark for row in rows if row.deadline), default=0)
-    return subprocesses.end_since(first_mark, ledger.session)
 
 
 def _kill(ledger: LedgerReader) -> bool:

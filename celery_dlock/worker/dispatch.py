@@ -15,22 +15,16 @@ from celery_dlock.execution.pool import DispatchContext
 from celery_dlock.messages.context import DISPATCH_FIELD
 from celery_dlock.worker.loop import Loop
 
+OnEnd = Callable[[Decision | None], None]
+"""Is given the decision, or None when the call has started."""
+
 
 class Dispatch:
-    def __init__(
-        self,
-        request: Any,
-        context: DispatchContext,
-        loop: Loop,
-        on_end: Callable[[Decision | None], None],
-    ) -> None:
-        """`on_end` gets the decision, or None when the call has started."""
-        self._request = request
+    def __init__(self, request: Any, context: DispatchContext, loop: Loop, on_end: OnEnd) -> None:
+        self._request, self._loop, self._on_end = request, loop, on_end
         self._context = request.request_dict[DISPATCH_FIELD] = [context]
-        self._loop = loop
-        self._on_end = on_end
         self._acceptance: tuple[int, float] | None = None
-        self._has_started = self._came_back = False
+        self._has_started = self._has_ended = False
         for name in REQUEST_CALLBACKS:
             setattr(request, name, getattr(self, name))
 
@@ -38,25 +32,17 @@ class Dispatch:
         """Stops a request that is queued for a thread or greenlet. Prefork empties its queue."""
         self._context[0] = self._context[0]._replace(is_recalled=True)
 
-    def start(self) -> None:
-        if self._end():
-            self._has_started = True
-            # The start and the pool's acceptance come by different ways, in either order.
-            if self._acceptance:
-                self._request.on_accepted(*self._acceptance)
-            self._on_end(None)
-
-    def _come_back(self, decision: Decision) -> None:
-        if self._end():
-            self._came_back = True
-            self._on_end(decision)
-
-    def _end(self) -> bool:
-        if self._has_started or self._came_back:
-            return False
+    def end(self, decision: Decision | None = None) -> None:
+        """The call has come back with a decision, or else has started. Only the first counts."""
+        if self._has_ended:
+            return
         for name in REQUEST_CALLBACKS:
             delattr(self._request, name)
-        return True
+        self._has_ended, self._has_started = True, not decision
+        # The start and the pool's acceptance come by different ways, in either order.
+        if self._has_started and self._acceptance:
+            self._request.on_accepted(*self._acceptance)
+        self._on_end(decision)
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         with self._loop.lock:
@@ -66,9 +52,7 @@ class Dispatch:
 
     def on_success(self, outcome: tuple[Any, Any, Any], **kwargs: Any) -> None:
         with self._loop.lock:
-            if isinstance(outcome[1], Decision):
-                self._come_back(outcome[1])
-            self.start()
+            self.end(outcome[1] if isinstance(outcome[1], Decision) else None)
         if self._has_started:
             self._request.on_success(outcome, **kwargs)
 
@@ -76,7 +60,7 @@ class Dispatch:
         with self._loop.lock:
             if issubclass(failure.type, TimeLimitExceeded):
                 self._defer_unless_started()
-            self.start()
+            self.end()
         if self._has_started:
             self._request.on_failure(failure, **kwargs)
 
@@ -90,4 +74,4 @@ class Dispatch:
         """If a slow store has used up the time limit, the call itself has not failed."""
         with self._loop.lock:
             self._loop.read_starts()
-            self._come_back(Decision(Action.DEFER, "", "It outlasted a task's time limit."))
+            self.end(Decision(Action.DEFER, "", "It outlasted a task's time limit."))

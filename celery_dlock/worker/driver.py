@@ -156,9 +156,10 @@ class Driver:
         return dispatch
 
     def _on_start(self, number: int) -> None:
-        self._leases.report_recovery()
-        if dispatch := self._dispatches.get(number):
-            dispatch.start()
+        with self._loop.lock:
+            self._leases.report_recovery()
+            if dispatch := self._dispatches.get(number):
+                dispatch.end()
 
     def _on_end(self, call: Call, decision: Decision | None) -> None:
         self._dispatches.pop(call.number, None)

@@ -34,7 +34,7 @@ class Loop:
         for end in ends:
             os.set_blocking(end, False)
         finalize(self, _close_pipe, self.pipe, self._descriptor).atexit = False
-        starts.listeners[os.getpid(), self.pipe] = self
+        starts.listeners[os.getpid(), self.pipe] = on_start
         if not consumer.hub and forks(consumer.pool):
             threading.Thread(target=self._read_forever, name="dlock-starts", daemon=True).start()
 
@@ -78,10 +78,6 @@ class Loop:
             consumer.call_soon(start)
         else:
             self._dispatcher.submit(self._run, start)
-
-    def on_start(self, number: int) -> None:
-        with self.lock:
-            self._on_start(number)
 
     def read_starts(self) -> None:
         with self.lock, suppress(BlockingIOError):

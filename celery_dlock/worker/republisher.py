@@ -48,16 +48,13 @@ class Republisher:
                     "The broker did not take a waiting call back: %s", type(error).__name__
                 )
             self._is_failing = True
-            self._disconnect()
+            if producer := self._producer:
+                self._producer = None
+                with suppress(Exception):
+                    producer.connection.collect(socket_timeout=1)
             return False
         self._is_failing = False
         return True
-
-    def _disconnect(self) -> None:
-        if producer := self._producer:
-            self._producer = None
-            with suppress(Exception):
-                producer.connection.collect(socket_timeout=1)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
