@@ -1,7 +1,6 @@
 """`celery -A proj dlock ...`. Celery imports this for every command, so it starts nothing."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -138,7 +137,7 @@ def _render(status: KeyStatus) -> str:
     for claim in status.claims:
         if claim.kind != DONE:
             lines.append(wording_of(claim.kind).format(id=claim.id, time=_time(claim.expires_in)))
-    if finished := Counter(claim.kind for claim in status.claims)[DONE]:
+    if finished := sum(claim.kind == DONE for claim in status.claims):
         lines.append(f"records of finished attempts: {finished}")
     return "\n  ".join(map(_printable, [status.key, *dict.fromkeys(lines)]))
 

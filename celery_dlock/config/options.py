@@ -43,7 +43,7 @@ class TaskOptions:
     """How many calls may hold the key at once."""
     lock_min_hold: Annotated[Duration, values.seconds_or_off] = 0
     """How long after a run starts the key is closed to fresh calls of this task."""
-    unique: Annotated[bool | Literal["key"], values.flag_or("key")] = False
+    unique: Annotated[bool | Literal["key"], values.flag_or_key] = False
     """Drop duplicates when they are sent. "key" takes all calls with one key for equal."""
     unique_for: Annotated[Duration, at_least(0.001)] = timedelta(minutes=5)
     """How long duplicates are dropped if the queued call never starts."""

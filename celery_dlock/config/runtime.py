@@ -28,17 +28,16 @@ stand_in: LeaseManager | None = None
 def runtime_of(app: Celery) -> Runtime:
     if stand_in:
         return Runtime(read_settings(app, "memory://"), stand_in)
-    try:
+    if known := _runtimes.get(app):
+        return known
+    settings = read_settings(app)
+    # Nothing has connected yet, so a thread that loses this race leaves nothing behind.
+    fresh = Runtime(settings, LeaseManager(settings.open_store()))
+    with _opening:
+        # A spawned child has two copies of its app, and one must re-enter the other's holds.
+        same = (runtime for runtime in _runtimes.values() if runtime.settings == settings)
+        _runtimes[app] = next(same, fresh)
         return _runtimes[app]
-    except KeyError:
-        settings = read_settings(app)
-        # Nothing has connected yet, so a thread that loses this race leaves nothing behind.
-        fresh = Runtime(settings, LeaseManager(settings.open_store()))
-        with _opening:
-            # A spawned child has two copies of its app, and one must re-enter the other's holds.
-            same = (runtime for runtime in _runtimes.values() if runtime.settings == settings)
-            _runtimes[app] = next(same, fresh)
-            return _runtimes[app]
 
 
 def check_tasks(app: Celery) -> None:

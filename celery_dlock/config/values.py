@@ -59,14 +59,11 @@ def count(name: str, value: object) -> int:
     return int(text)
 
 
-def flag_or(word: str) -> Check:
-    def check(name: str, value: object) -> bool | str:
-        text = str(value).strip().lower()
-        if text != word and text not in _FLAGS:
-            raise refuse(name, f"True, False or {word!r}", value)
-        return _FLAGS.get(text, word)
-
-    return check
+def flag_or_key(name: str, value: object) -> bool | str:
+    text = str(value).strip().lower()
+    if text != "key" and text not in _FLAGS:
+        raise refuse(name, "True, False or 'key'", value)
+    return _FLAGS.get(text, "key")
 
 
 def names(name: str, value: object) -> list[str]:

@@ -93,8 +93,8 @@ class Attempt:
             return None
         if decision.differs_in:
             warn_once(self.task.name, decision.differs_in)
-        limit, who = self.options.lock_limit, (self.task.name, self.delivery.id)
-        with Turns(self._leases.wait_queue, self.key, limit, timeout, *who) as turns:
+        with Turns(self._leases.wait_queue, self.key, self.options.lock_limit, timeout) as turns:
+            turns.task, turns.task_id = self.task.name, self.delivery.id
             while decision and decision.action not in (Action.SKIP, Action.DROP):
                 if decision.closed_for:
                     turns.step_aside()
@@ -115,9 +115,7 @@ class Attempt:
         while (snapshot := ask(conditions)) is not None:
             # A condition that names no value tolerates none, not even an empty one.
             unmet = [c for c in snapshot.claims.values() if c.value != (conditions[c.name] or None)]
-            obstacles = {
-                claim.name: feature_of(claim.name).obstacle(self, claim) for claim in unmet
-            }
+            obstacles = {c.name: feature_of(c.name).obstacle(self, c) for c in unmet}
             if passed := [name for name, obstacle in obstacles.items() if not obstacle]:
                 conditions = {n: value for n, value in conditions.items() if n not in passed}
                 continue

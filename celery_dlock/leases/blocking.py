@@ -7,27 +7,13 @@ from time import monotonic
 from celery_dlock.leases.wait_queue import Waiter, WaitQueue
 
 
-class Turns(AbstractContextManager["Turns"]):
+class Turns(Waiter, AbstractContextManager["Turns"]):
     """Keeps a thread in a wait queue, from its first `wait` to the end of the `with` block."""
 
-    def __init__(
-        self,
-        queue: WaitQueue,
-        key: str,
-        limit: int,
-        timeout: float | None,
-        task: str = "",
-        id: str = "",
-    ) -> None:
-        self._queue = queue
-        self._turn = threading.Event()
-        self._waiter = Waiter(key, limit, self._turn.set, task, id)
-        self._since = monotonic()
+    def __init__(self, queue: WaitQueue, key: str, limit: int, timeout: float | None) -> None:
+        self._queue, self._turn, self._since = queue, threading.Event(), monotonic()
         self._timeout = threading.TIMEOUT_MAX if timeout is None else timeout
-
-    @property
-    def rank(self) -> str:
-        return self._waiter.rank
+        super().__init__(key, limit, self._turn.set)
 
     @property
     def waited(self) -> float:
@@ -42,12 +28,12 @@ class Turns(AbstractContextManager["Turns"]):
         if self.time_left <= 0:
             return False
         self._turn.clear()
-        self._queue.join(self._waiter)
+        self._queue.join(self)
         return self._turn.wait(self.time_left)
 
     def step_aside(self) -> None:
         """Leave the queue until the next `wait`, which joins it with the same rank."""
-        self._queue.leave(self._waiter)
+        self._queue.leave(self)
 
     def __exit__(self, *exc_info: object) -> None:
         self.step_aside()

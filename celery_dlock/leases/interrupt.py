@@ -9,8 +9,7 @@ import gc
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -40,13 +39,12 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
         _signalled.pop().raise_if_blocked(frame)
 
 
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
+def _frame_of(thread: int) -> FrameType | None:
     """Python 3.11 can deadlock if it collects while it reads other threads' frames (gh-106883)."""
     if was_enabled := gc.isenabled():
         gc.disable()
     try:
-        yield
+        return sys._current_frames().get(thread)
     finally:
         if was_enabled:
             gc.enable()
@@ -78,9 +76,7 @@ class _Body:
             raise self._hold.error()
         with self._mutex:
             suspended = self._greenlet.gr_frame if self._greenlet else None
-            with _no_garbage_collection():
-                stack = self._stack(suspended or sys._current_frames().get(self._thread))
-            if not stack:
+            if not (stack := self._stack(suspended or _frame_of(self._thread))):
                 return
             if not self._is_watched:
                 module = str(getattr(self._function, "__module__", ""))

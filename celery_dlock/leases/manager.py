@@ -217,7 +217,6 @@ class LeaseManager:
             _report_loss(hold)
 
     def sweep(self) -> None:
-        """One round of the sweeper."""
         with suppress(StoreUnavailable):
             self.store.sweep()
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from functools import lru_cache
 from typing import Any
 
 from celery import Celery
@@ -101,14 +100,10 @@ class HeaderRules:
         return context
 
     def _counts(self, name: str, value: Any) -> bool:
-        if name.lower() in self.in_key:
+        if (lower := name.lower()) in self.in_key:
             return True
-        return not (name.lower() in self._ignored or _is_well_known(name) or _is_time(name, value))
-
-
-@lru_cache(256)
-def _is_well_known(name: str) -> bool:
-    return _NOT_CONTEXT.fullmatch(name.lower().replace("_", "-")) is not None
+        is_ignored = lower in self._ignored or _NOT_CONTEXT.fullmatch(lower.replace("_", "-"))
+        return not (is_ignored or _is_time(name, value))
 
 
 def _is_time(name: str, value: Any) -> bool:

@@ -1,10 +1,10 @@
 """The `dlock` header: what a message carries from its sender, and when it is republished."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from celery.signals import before_task_publish
 
@@ -13,30 +13,6 @@ from celery_dlock.leases.ids import new_id
 
 NAME = "dlock"
 MAX_PREDECESSORS = 16
-
-
-class Header(NamedTuple):
-    send: str = ""
-    """Made anew for each publish, and kept by the broker's copies and by retries."""
-    after: tuple[str, ...] = ()
-    """The owners of the holds that the sender had."""
-    call: str = ""
-    """The digest of a unique call."""
-    key: str = ""
-    """The key under which the sender of a unique call has made its claims."""
-    rank: str = ""
-    """This field and the next four are set when a worker republishes a waiting call."""
-    waited: float = 0
-    tries: int = 0
-    redelivered: bool = False
-    rejections: int = 0
-    policy: str = ""
-    """The `on_contention` that this call was sent with."""
-
-
-NO_HEADER = Header()
-chosen: ContextVar[tuple[str, Header] | None] = ContextVar("dlock_header", default=None)
-"""The header for the publish of this task id that is under way."""
 _ID = re.compile(r"[\w-]{1,100}", re.ASCII)
 
 
@@ -48,19 +24,30 @@ def is_count(value: object) -> bool:
     return isinstance(value, int) and 0 <= value < 2**31
 
 
-# Anyone can write a message, so a field that we would not have written counts as absent.
-_IS_VALID: dict[str, Callable[[Any], bool]] = {
-    "send": _is_id,
-    "after": lambda owners: isinstance(owners, list) and all(map(_is_id, owners)),
-    "call": _is_id,
-    "key": lambda key: isinstance(key, str),
-    "rank": _is_id,
-    "waited": lambda seconds: isinstance(seconds, int | float) and 0 <= seconds < 2**31,
-    "tries": is_count,
-    "redelivered": lambda flag: isinstance(flag, bool),
-    "rejections": is_count,
-    "policy": _is_id,
-}
+class Header(NamedTuple):
+    """Anyone can write a message, so a field that fails its check counts as absent."""
+
+    send: Annotated[str, _is_id] = ""
+    """Made anew for each publish, and kept by the broker's copies and by retries."""
+    after: Annotated[tuple[str, ...], lambda v: isinstance(v, list) and all(map(_is_id, v))] = ()
+    """The owners of the holds that the sender had."""
+    call: Annotated[str, _is_id] = ""
+    """The digest of a unique call."""
+    key: Annotated[str, lambda v: isinstance(v, str)] = ""
+    """The key under which the sender of a unique call has made its claims."""
+    rank: Annotated[str, _is_id] = ""
+    """This field and the next four are set when a worker republishes a waiting call."""
+    waited: Annotated[float, lambda v: isinstance(v, int | float) and 0 <= v < 2**31] = 0
+    tries: Annotated[int, is_count] = 0
+    redelivered: Annotated[bool, lambda v: isinstance(v, bool)] = False
+    rejections: Annotated[int, is_count] = 0
+    policy: Annotated[str, _is_id] = ""
+    """The `on_contention` that this call was sent with."""
+
+
+_IS_VALID = {name: hint.__metadata__[0] for name, hint in Header.__annotations__.items()}
+chosen: ContextVar[tuple[str, Header] | None] = ContextVar("dlock_header", default=None)
+"""The header for the publish of this task id that is under way."""
 
 
 def read_header(request: Mapping[str, Any]) -> Header:
@@ -69,9 +56,7 @@ def read_header(request: Mapping[str, Any]) -> Header:
     if not fields and isinstance(nested := request.get("headers"), dict):
         fields = nested.get(NAME)
     if not isinstance(fields, dict):
-        return NO_HEADER
-    if len(fields) == 1 and _is_id(send := fields.get("send")):
-        return Header(str(send))
+        return Header()
     header = Header(**{n: v for n, v in fields.items() if n in _IS_VALID and _IS_VALID[n](v)})
     return header._replace(call="") if header.call and not header.key else header
 

@@ -30,13 +30,9 @@ class Outgoing(NamedTuple):
 
     def send_options(self) -> dict[str, Any]:
         """Those options of `apply_async` that the message shows, as they are by now."""
-        hard, soft = self.field("timelimit") or (None, None)
         shown = {"eta": self.field("eta"), "countdown": None, "expires": self.field("expires")}
-        shown |= {
-            "time_limit": hard,
-            "soft_time_limit": soft,
-            "priority": self.options.get("priority"),
-        }
+        shown["time_limit"], shown["soft_time_limit"] = self.field("timelimit") or (None, None)
+        shown["priority"] = self.options.get("priority")
         for queue in self.options.get("declare") or ():
             shown["queue"] = queue
             if (routing_key := self.options["routing_key"]) not in (queue.name, queue.routing_key):
@@ -59,12 +55,12 @@ class InterceptingProducer:
 def due_of(task: Task, options: Mapping[str, Any]) -> float:
     """As a timestamp, or 0 for at once, which no sender's clock can get wrong."""
     due = _timestamp(task, options.get("countdown") or options.get("eta"))
-    return due if due and due > time() else 0
+    return due if due > time() else 0
 
 
 def expiry_of(task: Task, options: Mapping[str, Any]) -> float:
     """As a timestamp, or 0 for never."""
-    return _timestamp(task, options.get("expires", task.expires)) or 0
+    return _timestamp(task, options.get("expires", task.expires))
 
 
 def lifetime_of(task: Task, options: Mapping[str, Any], due: float) -> float:
@@ -73,9 +69,7 @@ def lifetime_of(task: Task, options: Mapping[str, Any], due: float) -> float:
     return max(min(lifetime, expiry - time()), 0.001) if expiry else lifetime
 
 
-def _timestamp(task: Task, when: float | str | datetime | None) -> float | None:
-    if when is None:
-        return None
+def _timestamp(task: Task, when: float | str | datetime | None) -> float:
     if isinstance(when, str | datetime):
         return float(maybe_make_aware(maybe_iso8601(when), task.app.timezone).timestamp())
-    return time() + float(when)
+    return 0 if when is None else time() + float(when)

@@ -16,7 +16,7 @@ from celery_dlock.features import revocation
 from celery_dlock.features.unique import queued
 from celery_dlock.features.unique.equality import fixed_route
 from celery_dlock.features.unique.receipts import Receipts
-from celery_dlock.features.unique.send import UniqueSend
+from celery_dlock.features.unique.send import Outcome, UniqueSend
 from celery_dlock.leases.label import label_id
 from celery_dlock.messages.context import custom_headers
 from celery_dlock.messages.header import NAME, Header, fields_of, publish_with
@@ -86,22 +86,20 @@ class Unique(Feature):
 
 def _decide_at_once(
     task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
-) -> tuple[str | None, Any]:
+) -> Outcome:
     """Before the message is built, which costs a duplicate more than asking the store does."""
-    result = None
 
-    def publish_as(task_id: str, header: Header) -> None:
-        nonlocal result
+    def publish_as(task_id: str, header: Header) -> Any:
         options["task_id"] = task_id
-        result = publish_with(header, task_id, publish, args, kwargs, **options)
+        return publish_with(header, task_id, publish, args, kwargs, **options)
 
     headers = custom_headers(options.get("headers") or {})
-    return UniqueSend(task, options).send(args, kwargs, headers, publish_as), result
+    return UniqueSend(task, options).send(args, kwargs, headers, publish_as)
 
 
 def _decide_at_publish(
     task: Task, publish: Publish, args: Any, kwargs: Any, options: dict[str, Any]
-) -> tuple[str | None, Any]:
+) -> Outcome:
     """On the finished message, because an app's `send_task` or a receiver may add a tenant."""
     app, task_id, original = task.app, uuid(), None
 
@@ -114,7 +112,8 @@ def _decide_at_publish(
 
         if message.field("id") == task_id:
             send = UniqueSend(task, options | message.send_options(), task_id)
-            original = send.send(*message.arguments(), custom_headers(message.headers), publish_as)
+            headers = custom_headers(message.headers)
+            original, _ = send.send(*message.arguments(), headers, publish_as)
         # Any other message is the `task-sent` event, which a dropped call must not have.
         elif not original:
             message.publish()

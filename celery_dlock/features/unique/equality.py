@@ -1,9 +1,9 @@
-"""Which sends of a unique task are equal: those that get the same digests here."""
+"""Which sends of a unique task are equal: those that get the same digest here."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import Task
 from celery.app.routes import MapRoute
@@ -24,16 +24,9 @@ _contexts: defaultdict[str, dict[str, CallContext]] = defaultdict(dict)
 """For each task, the contexts of the calls that this process sent last."""
 
 
-class Digests(NamedTuple):
-    """One for each kind of send, so that a call for now leaves the claim of a delayed one."""
-
-    immediate: str
-    delayed: str
-
-
-def call_digests(
+def call_digest(
     task: Task, key: str, args: Any, kwargs: Any, options: Mapping[str, Any], headers: Headers
-) -> Digests:
+) -> str:
     """Raises Unstable for an argument or an option that has no stable form."""
     lock_options = task.lock_options
     if any(map(options.get, ROUTING)) or not (where := fixed_route(task)):
@@ -52,9 +45,7 @@ def call_digests(
     context = lock_options.header_rules.context_of(headers)
     if context or task.name in _contexts:
         _notice_other_context(task.name, call, context)
-    if context or others:
-        call = digest(f"{call} {canonical([others, context])}")
-    return Digests(call, f"{call}-delayed")
+    return digest(f"{call} {canonical([others, context])}") if context or others else call
 
 
 def _notice_other_context(task: str, call: str, context: CallContext) -> None:

@@ -17,7 +17,7 @@ from celery_dlock.errors import ConfigurationError, StoreUnavailable
 from celery_dlock.execution.guards import running_attempt
 from celery_dlock.features import revocation
 from celery_dlock.features.unique import queued
-from celery_dlock.features.unique.equality import call_digests
+from celery_dlock.features.unique.equality import call_digest
 from celery_dlock.features.unique.queued import QUEUED, Queued, Terms, terms_claim
 from celery_dlock.keys import Headers, Unstable
 from celery_dlock.leases.hold import held_here
@@ -35,6 +35,8 @@ SIMULTANEOUS_WITHIN = 1.0
 
 PublishAs = Callable[[str, Header], object]
 """Publishes the call with this task id and header."""
+Outcome = tuple[str | None, Any]
+"""The id of an original that will serve the call, or else what publishing it has returned."""
 
 _avoid_until: dict[Store, float] = {}
 
@@ -47,14 +49,13 @@ class UniqueSend:
         self._leases = runtime_of(task.app).leases
         self._store = self._leases.store
 
-    def send(self, args: Any, kwargs: Any, headers: Headers, publish: PublishAs) -> str | None:
-        """Publish the call, or return the id of an original that will serve it."""
+    def send(self, args: Any, kwargs: Any, headers: Headers, publish: PublishAs) -> Outcome:
         started, has_claims = monotonic(), False
         try:
             if started >= _avoid_until.get(self._store, 0):
                 self._examine(args, kwargs, headers)
                 if original := self._find_original_or_claim():
-                    return original
+                    return original, None
                 has_claims = True
         except (Unstable, ConfigurationError, TimeoutError):
             pass
@@ -62,19 +63,19 @@ class UniqueSend:
             # Leave the store alone for a while, so that it takes at most a fifth of our time.
             _avoid_until[self._store] = monotonic() + 4 * (monotonic() - started)
         if has_claims:
-            self._publish_as_original(publish)
-        else:
-            publish(self._id, Header(new_id()))
-        return None
+            return None, self._publish_as_original(publish)
+        return None, publish(self._id, Header(new_id()))
 
     def _examine(self, args: Any, kwargs: Any, headers: Headers) -> None:
         task, options = self._task, self._options
         self._key = task.lock_options.keys.key(args, kwargs, headers)
-        self._calls = call_digests(task, self._key, args, kwargs, options, headers)
+        call = call_digest(task, self._key, args, kwargs, options, headers)
+        # A name for each kind of send, so that a call for now leaves the claim of a delayed one.
+        self._calls = immediate, delayed = call, f"{call}-delayed"
         self._may_be_skipped = task.lock_options.policy_for(options.get("on_contention")) == "skip"
         self._is_successor = (self._leases, self._key) in held_here()
         self._due, self._expires = due_of(task, options), expiry_of(task, options)
-        self._call = self._calls.delayed if self._due else self._calls.immediate
+        self._call = delayed if self._due else immediate
 
     @cached_property
     def _id(self) -> str:
@@ -163,13 +164,14 @@ class UniqueSend:
         revocation.write_pointer(self._store, self._id, self._key, names, self._lifetime)
         return True
 
-    def _publish_as_original(self, publish: PublishAs) -> None:
+    def _publish_as_original(self, publish: PublishAs) -> object:
         """The call becomes an original only once the broker has taken its message."""
         is_queued = False
         try:
-            publish(self._id, self._header)
+            result = publish(self._id, self._header)
             with suppress(StoreUnavailable):
                 is_queued = self._say_queued()
+            return result
         finally:
             if not is_queued:
                 with suppress(StoreUnavailable):
