@@ -4,7 +4,8 @@ import threading
 from contextlib import AbstractContextManager
 from time import monotonic
 
-from celery_dlock.leases.wait_queue import Waiter, WaitQueue
+from celery_dlock.leases.wait_queue import WaitQueue
+from celery_dlock.leases.waiter import Waiter
 
 
 class Turns(Waiter, AbstractContextManager["Turns"]):

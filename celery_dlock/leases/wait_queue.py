@@ -14,7 +14,6 @@ behind, and the second waiter is already in the store when the first gets its tu
 
 import bisect
 import heapq
-import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,6 +26,7 @@ from celery_dlock.errors import StoreUnavailable
 from celery_dlock.leases.events import logger
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.label import as_first, write_label
+from celery_dlock.leases.waiter import Waiter
 from celery_dlock.stores.base import QueueEntry, Store
 
 ENTRIES_PER_KEY = 2
@@ -36,27 +36,7 @@ TURN_TIMEOUT = 0.5
 RETRY_AFTER = 0.25
 EXPIRY_MARGIN = 0.002
 
-_POSITION = re.compile("[0-9a-f]{28}")
 _by_rank = attrgetter("rank")
-
-
-@dataclass(eq=False, slots=True)
-class Waiter:
-    key: str
-    limit: int
-    on_turn: Callable[[], None]
-    """Called in another thread, when it is worth trying to acquire the key."""
-    task: str = ""
-    task_id: str = ""
-    rank: str = ""
-    needs_slot: bool = False
-    """True for a call that needs a free pool slot to use its turn, False for a blocked thread."""
-
-
-def rank_like(rank: str) -> str:
-    """A new rank that sorts next to this one, so that two copies of a message share no entry."""
-    position = _POSITION.match(rank)
-    return position[0] + new_id() if position else ""
 
 
 class _Stored(NamedTuple):

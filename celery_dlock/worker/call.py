@@ -11,7 +11,8 @@ from typing import Any
 from celery_dlock.compat.worker import canvas_of
 from celery_dlock.config.options import Options
 from celery_dlock.execution.pool import DispatchContext
-from celery_dlock.leases.wait_queue import Waiter, WaitQueue, rank_like
+from celery_dlock.leases.wait_queue import WaitQueue
+from celery_dlock.leases.waiter import Waiter, rank_like
 from celery_dlock.messages.context import custom_headers
 from celery_dlock.messages.delivery import has_dependents
 from celery_dlock.messages.header import Header, read_header, rejections

@@ -7,7 +7,8 @@ import pytest
 
 from celery_dlock.leases.ids import new_id
 from celery_dlock.leases.manager import LeaseManager
-from celery_dlock.leases.wait_queue import Waiter, WaitQueue
+from celery_dlock.leases.wait_queue import WaitQueue
+from celery_dlock.leases.waiter import Waiter
 from celery_dlock.stores.base import AcquireRequest
 from celery_dlock.stores.memory import MemoryStore
 from harness.processes import until

@@ -18,7 +18,7 @@ from celery_dlock import (
     TaskSkipped,
 )
 from celery_dlock.config import runtime
-from celery_dlock.leases.wait_queue import Waiter
+from celery_dlock.leases.waiter import Waiter
 from harness.app import create_app
 from harness.marks import on_both_stores
 from harness.processes import until

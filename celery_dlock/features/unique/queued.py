@@ -96,9 +96,7 @@ class Queued:
 
     def replace(self, store: Store, claims: list[Claim]) -> bool:
         """Write claims, unless the queued call has changed since it was read."""
-        seen = {
-            n: self._claims[n].value if n in self._claims else ABSENT for n in names_of(self.call)
-        }
+        seen = {n: self._claims.get(n, Claim(n, ABSENT)).value for n in names_of(self.call)}
         return store.write(self.key, claims, provided=seen)
 
     def amend(self, store: Store, **changes: Any) -> bool:

@@ -251,12 +251,10 @@ class RedlockStore(Store):
             # The others would hide it until the day that one of them fails.
             raise denials[0]
         self._refuse_aliases(answers)
-        silent = [member.store.address for member in self._members if member not in answers]
         found = [weakness for answer in answers.values() for weakness in answer]
-        return found + [
-            f"Redis at {where} is silent: one more failure may stop all locking."
-            for where in silent
-        ]
+        for where in (member.store.address for member in self._members if member not in answers):
+            found.append(f"Redis at {where} is silent: one more failure may stop all locking.")
+        return found
 
     def close(self) -> None:
         self._listening.clear()

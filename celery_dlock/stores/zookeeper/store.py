@@ -19,7 +19,6 @@ from celery_dlock.stores.base import (
     Snapshot,
     Store,
 )
-from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.checkup import refuse_mistakes
 from celery_dlock.stores.zookeeper.nodes import OwnNodes
 from celery_dlock.stores.zookeeper.operations import Operations, Wakeups
@@ -34,7 +33,7 @@ class ZooKeeperStore(Store):
     has_threads = True
 
     def __init__(self, url: str, options: Mapping[str, Any], prefix: str, lease: float) -> None:
-        self._inboxes: Wakeups = Inboxes()
+        self._inboxes = Wakeups()
         self._own = OwnNodes()
         self._prefix = prefix
         self._new_session = partial(Session, url, options, lease, self._inboxes.wake_all)
@@ -115,10 +114,8 @@ class ZooKeeperStore(Store):
         return self._ready(0).tree.claims.compare_and_write(key, claims, provided or {})
 
     def read(self, key: str, names: Sequence[str] = ()) -> Snapshot:
-        tree = self._tree
-        return self._ready(0).session.run(
-            lambda: tree.snapshot(tree.folder(key), *tree.look(key, names))
-        )
+        session, tree = self._ready(0).session, self._tree
+        return session.run(lambda: tree.snapshot(tree.folder(key), *tree.look(key, names)))
 
     def scan(self, only: str = "") -> Iterator[tuple[str, Snapshot]]:
         return self._ready(0).tree.scan(only)
@@ -161,7 +158,6 @@ class ZooKeeperStore(Store):
         return self._ready(self._own.session_of(path))
 
     def _ready(self, number: int) -> Operations:
-        """Connected and ready for use."""
         ops = self._sessions[number] if number < len(self._sessions) else self._grow_to(number)
         ops.prepare()
         self.lease = min(each.lease for each in self._sessions)
