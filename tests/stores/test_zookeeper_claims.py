@@ -8,7 +8,9 @@ from itertools import count
 import pytest
 from kazoo.exceptions import BadVersionError, NoNodeError, NotEmptyError
 
+from celery_dlock.features.unique.queued import Queued, Terms, terms_claim
 from celery_dlock.leases.ids import new_id
+from celery_dlock.messages.header import Header
 from celery_dlock.stores import open_store
 from celery_dlock.stores.base import ABSENT, Claim, Removal
 from harness.processes import until
@@ -200,3 +202,16 @@ def test_a_pin_that_was_left_behind_keeps_no_claim_and_is_swept(connect):
     store.write("a", [Removal("c")])
     until(lambda: store.sweep() or not store._session.client.get_children(path_of(store, "b")))
     assert [key for key, _ in store.scan()] == ["b"]
+
+
+def test_a_unique_call_is_seen_while_its_sender_says_that_it_is_queued(connect):
+    worker, sender = connect(), connect()
+    publishing = [terms_claim("c", "id", Terms(is_publishing=True), 30)]
+    published = [Claim("queued-c", "0 id", 30), terms_claim("c", "id", Terms(), 30)]
+    steps = at_each_step(
+        worker,
+        lambda key: sender.write(key, publishing),
+        lambda key: Queued.of(worker, Header(call="c", key=key)).id,
+        lambda key: sender.write(key, published),
+    )
+    assert {seen for _, seen, _ in steps} == {"id"}

@@ -92,7 +92,8 @@ class Queued:
     @classmethod
     def of(cls, store: Store, header: Header) -> "Queued":
         key = checked_key(header.key)
-        return cls(key, header.call, store.read(key, names_of(header.call)).claims)
+        # Terms first: ZooKeeper reads in order, and a sender may write both claims in between.
+        return cls(key, header.call, store.read(key, names_of(header.call)[::-1]).claims)
 
     def replace(self, store: Store, claims: list[Claim]) -> bool:
         """Write claims, unless the queued call has changed since it was read."""
