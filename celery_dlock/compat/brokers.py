@@ -22,9 +22,15 @@ def _is_redis(consumer: Any) -> bool:
 
 
 def has_static_prefetch(consumer: Any) -> bool:
-    """With quorum queues, a consumer keeps the prefetch count that it started with."""
-    app, driver = consumer.app, consumer.connection.transport.driver_type
-    return bool(app.conf.worker_detect_quorum_queues and detect_quorum_queues(app, driver)[0])
+    """On quorum queues and on RabbitMQ 4, a consumer keeps the count that it started with."""
+    app, connection = consumer.app, consumer.connection
+    driver = connection.transport.driver_type
+    if app.conf.worker_detect_quorum_queues and detect_quorum_queues(app, driver)[0]:
+        return True
+    is_rabbitmq = (
+        driver == "amqp" and connection.connection.server_properties.get("product") == "RabbitMQ"
+    )
+    return bool(is_rabbitmq and connection.qos_semantics_matches_spec)
 
 
 def restore(consumer: Any, requests: Iterable[Any]) -> None:
@@ -90,7 +96,7 @@ class Prefetch:
 
 
 class StaticPrefetch(Prefetch):
-    """A quorum queue's prefetch count cannot change, but a new consumer gets as many again."""
+    """Where the prefetch count cannot change, a new consumer gets as many messages again."""
 
     def __init__(self, consumer: Any, most: int, reopen_soon: Callable[[], None]) -> None:
         self._consumer, self._most, self._reopen_soon = consumer, most, reopen_soon

@@ -64,8 +64,8 @@ class Driver:
 
     def connect(self) -> None:
         with self._loop.lock:
-            reopen_soon = partial(self._loop.run_soon, lambda: self._prefetch.reopen())
-            self._prefetch = prefetch_of(self._consumer, self._settings.max_waiting, reopen_soon)
+            most = self._settings.max_waiting
+            self._prefetch = prefetch_of(self._consumer, most, self._reopen_soon)
             self._admission.on_connect()
             self._loop.attach(is_busy=lambda: bool(self._admission.calls))
 
@@ -195,7 +195,11 @@ class Driver:
             if shard not in self._probing:
                 self._probing.add(shard)
                 self._probes.submit(self._probe, shard, key)
-        self._prefetch.reopen()
+        self._reopen_soon()
+
+    def _reopen_soon(self) -> None:
+        # Without an event loop, only the consumer's own thread may wait for the broker's reply.
+        self._consumer.call_soon(self._loop.run_soon, self._prefetch.reopen)
 
     def _probe(self, shard: str, key: str) -> None:
         try:

@@ -16,12 +16,24 @@ from celery_dlock import ConfigurationError
 from celery_dlock.compat import brokers, check, tasks, worker
 
 
-@pytest.mark.parametrize("kind", ["classic", "quorum"])
-def test_quorum_queues_are_detected(kind):
+@pytest.mark.parametrize(
+    ("kind", "product", "is_per_consumer", "is_static"),
+    [
+        ("classic", "RabbitMQ", False, False),
+        ("quorum", "RabbitMQ", False, True),
+        ("classic", "RabbitMQ", True, True),
+        ("classic", "another", True, False),
+    ],
+)
+def test_where_the_prefetch_count_is_static(kind, product, is_per_consumer, is_static):
     app = Celery(set_as_current=False)
     app.conf.task_queues = [Queue("q", queue_arguments={"x-queue-type": kind})]
-    consumer = SimpleNamespace(app=app, connection=app.connection_for_read("amqp://"))
-    assert brokers.has_static_prefetch(consumer) == (kind == "quorum")
+    connection = SimpleNamespace(
+        transport=app.connection_for_read("amqp://").transport,
+        connection=SimpleNamespace(server_properties={"product": product}),
+        qos_semantics_matches_spec=is_per_consumer,
+    )
+    assert brokers.has_static_prefetch(SimpleNamespace(app=app, connection=connection)) == is_static
 
 
 def test_the_prefetch_count_can_be_widened_apart_from_celerys_own():

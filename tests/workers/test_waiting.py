@@ -277,12 +277,12 @@ def test_more_waiters_than_a_worker_should_hold_are_republished(site):
 
 
 @on_rabbitmq
-@pytest.mark.parametrize("multiplier", [1, 4])
-def test_other_tasks_flow_on_quorum_queues(site, multiplier):
+@pytest.mark.parametrize(("pool", "multiplier"), [("prefork", 1), ("prefork", 4), ("gevent", 1)])
+def test_other_tasks_flow_on_quorum_queues(site, pool, multiplier):
     name = site.conf["task_default_queue"]
     site.configure(task_queues=[Queue(name, queue_arguments={"x-queue-type": "quorum"})])
     site.configure(broker_transport_options={"confirm_publish": True})
-    worker = site.worker(worker_prefetch_multiplier=multiplier)
+    worker = site.worker(pool, worker_prefetch_multiplier=multiplier)
     assert "Global QoS is disabled" in worker.logs()
     site.hold()
     calls = line_up(site, 40)
