@@ -4,7 +4,7 @@ Each imports what it wraps, because senders need few of them.
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 from celery import Celery
@@ -19,12 +19,12 @@ def before_revoke_is_sent(callback: OnRevoke) -> None:
     Control.revoke = _observed_revoke(Control.revoke, callback)
 
 
-def before_revoke_is_handled(callback: OnRevoke) -> Callable[[], None]:
-    """In a worker, which sends `task_revoked` only when the message is due. Returns the undo."""
+@cache
+def before_revoke_is_handled(callback: OnRevoke) -> None:
+    """In a worker, which sends `task_revoked` only when the message is due."""
     from celery.worker.control import Panel
 
-    Panel.data["revoke"] = _observed_revoke(revoke := Panel.data["revoke"], callback)
-    return lambda: Panel.data.update(revoke=revoke)
+    Panel.data["revoke"] = _observed_revoke(Panel.data["revoke"], callback)
 
 
 def _observed_revoke(revoke: Callable[..., Any], callback: OnRevoke) -> Callable[..., Any]:

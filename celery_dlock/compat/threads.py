@@ -21,8 +21,8 @@ def _unpatched(name: str) -> Any:
     return getattr(_thread, name)
 
 
-def spawn(target: Callable[[], object], name: str) -> None:
-    if is_green():
+def spawn(target: Callable[[], object], name: str, native: bool = True) -> None:
+    if native and is_green():
         _unpatched("start_new_thread")(target, ())
     else:
         threading.Thread(target=target, name=name, daemon=True).start()
@@ -44,19 +44,26 @@ def socket_domain() -> Callable[[], int]:
 
 
 class Job:
-    """A native thread that sleeps for `pause()` seconds, calls `one_round`, and starts over."""
+    """A thread that sleeps for `pause()` seconds, calls `one_round`, and starts over.
+
+    Under gevent each native thread leaves a hub behind, so a short-lived job must not be native.
+    """
 
     def __init__(
-        self, name: str, one_round: Callable[[], object], pause: Callable[[], float]
+        self,
+        name: str,
+        one_round: Callable[[], object],
+        pause: Callable[[], float],
+        native: bool = True,
     ) -> None:
         self._name, self._one_round, self._pause = name, one_round, pause
-        self._is_stopped = False
+        self._is_native, self._is_stopped = native, False
         # Plain locks serve as events here, because gevent patches `threading.Event`.
-        self._asleep, self._running = mutex(), mutex()
+        self._asleep, self._running = (mutex() if native else threading.Lock() for _ in range(2))
         self._asleep.acquire()
 
     def start(self) -> None:
-        spawn(self._run, f"dlock-{self._name}")
+        spawn(self._run, f"dlock-{self._name}", self._is_native)
 
     def wake(self) -> None:
         """End the present sleep, or skip the next."""

@@ -42,7 +42,7 @@ class Revocation(Feature):
         signals.task_unknown.connect(_on_unknown, weak=False)
 
     def on_consumer_start(self, consumer: Any, on_stop: ExitStack) -> None:
-        on_stop.callback(control.before_revoke_is_handled(_on_revoke))
+        control.before_revoke_is_handled(_on_revoke)
 
 
 def write_pointer(store: Store, task_id: str, key: str, names: Sequence[str], ttl: float) -> None:

@@ -173,7 +173,7 @@ class Job:
 
     _is_stopped = False
 
-    def __init__(self, world, name, one_round, pause):
+    def __init__(self, world, name, one_round, pause, native=True):
         self._world, self._name, self._one_round, self._pause = world, name, one_round, pause
         self._woken = Event(world)
         self.wake = self._woken.set

@@ -551,3 +551,21 @@ def test_an_original_that_must_run_still_must_after_an_equal_call_has_taken_its_
         site.worker()
         until(lambda: site.status().waiting or original.ready())
     assert original.get(30)
+
+
+def test_a_gevent_worker_signs_for_calls_after_each_reconnect(site, app_redis):
+    site.options(on_contention="wait")
+    worker = site.worker("gevent")
+    for connects in range(1, 4):
+        until(lambda connects=connects: worker.logs().count("Connected to redis") >= connects)
+        with site.held_elsewhere():
+            call = site.send()
+            until(
+                lambda: any(
+                    "worker" in c.value for _, s in site.store.scan() for c in s.claims.values()
+                )
+            )
+        site.started(call)
+        site.wait_until_free()
+        app_redis.restart()
+    assert "greenlet.error" not in worker.logs()

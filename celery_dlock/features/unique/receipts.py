@@ -21,7 +21,7 @@ SIGN_AFTER = 0.01
 
 
 class Receipts:
-    """Signs each call's terms with this worker's id, and shows by a heartbeat that it lives.
+    """Writes this worker's id into each call's terms, and shows by a heartbeat that it lives.
 
     It lasts as long as one connection to the broker, as do the messages that came on it.
     """
@@ -33,7 +33,7 @@ class Receipts:
         """Requests, with the time at which to sign for each."""
         self._signed: list[Any] = []
         self._next_heartbeat, self._is_store_down = 0.0, False
-        self.job = threads.Job("receipts", self.sign_due, self._pause)
+        self.job = threads.Job("receipts", self.sign_due, self._pause, native=False)
 
     def receive(self, request: Any, **_: object) -> None:
         if read_header(request.request_dict).call:
