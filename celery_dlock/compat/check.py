@@ -8,7 +8,7 @@ from celery_dlock.errors import ConfigurationError
 
 
 def check_private_names() -> None:
-    """Each module in this folder lists its `NEEDS`: a module or a class, and then names in it."""
+    """Modules here list their `NEEDS`. Each is a module or a class, and then names in it."""
     ours = [m for name, m in sys.modules.copy().items() if name.startswith(f"{__package__}.")]
     for owner, *names in (need.split() for module in ours for need in getattr(module, "NEEDS", ())):
         if missing := [name for name in names if not _has(owner, name)]:

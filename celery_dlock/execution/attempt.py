@@ -56,7 +56,7 @@ class Attempt:
         self.key = known_key or self.options.keys.key(args, kwargs, headers)
         context = self.options.header_rules.context_of(headers)
         self.label = write_label(task.name, delivery.id, delivery.identity, header.call, context)
-        # A direct call in a view does not say whose it is, and its caller is told of a skip.
+        # An inline call without headers matches any tenant, as its caller is told of a skip.
         self.context = context if delivery.identity or headers else ANY_CONTEXT
         self._features = [feature for feature in FEATURES if feature.applies_to(self)]
         self._was_contended = delivery.has_tried
@@ -113,7 +113,7 @@ class Attempt:
     ) -> Decision | None:
         conditions = self.conditions()
         while (snapshot := ask(conditions)) is not None:
-            # A condition that names no value tolerates none, not even an empty one.
+            # ABSENT is unmet by any claim, even one whose value is empty.
             unmet = [c for c in snapshot.claims.values() if c.value != (conditions[c.name] or None)]
             obstacles = {c.name: feature_of(c.name).obstacle(self, c) for c in unmet}
             if passed := [name for name, obstacle in obstacles.items() if not obstacle]:

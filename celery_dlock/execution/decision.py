@@ -17,7 +17,7 @@ class Action(Enum):
     RETRY = auto()
     WAIT = auto()
     FOLLOW = auto()
-    """Wait, also past `lock_wait_timeout`: its predecessor or original has the key, or nobody."""
+    """Wait without timing out: the holder is its predecessor or original, or the key is free."""
     TIME_OUT = auto()
     DROP = auto()
     """End without storing a state, because the call's result is there already."""

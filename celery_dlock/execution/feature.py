@@ -45,13 +45,13 @@ class Feature:
         """The task name and the task id that `key_status` and `dlock list` show for a claim."""
         return None, None
 
-    # In the sender. Calls by name, with `send_task`, do not come through here.
+    # In the sender, where options are `task.lock_options`. Calls by name do not come through here.
 
     def handles_send(self, task: Task, options: Mapping[str, Any]) -> bool:
         return False
 
     def send(self, task: Task, publish: Publish, args: Any, kwargs: Any, /, **options: Any) -> Any:
-        """Takes the place of `apply_async`, if `handles_send` says so."""
+        """Wraps `apply_async`, also for a task's retries. Features nest in no fixed order."""
         return publish(args, kwargs, **options)
 
     # Where the call runs. The other hooks are called only if `applies_to` says so.
@@ -78,13 +78,14 @@ class Feature:
     def claims_at_end(self, attempt: "Attempt") -> Sequence[Claim]:
         """Written in one step with the release, whether the body returned, raised or retried.
 
-        A call that was skipped or timed out writes them too, and has no `attempt.hold`.
-        One that has lost its lock, or is requeued, does not.
+        A call that was skipped or timed out writes them too, and has no `attempt.hold`. One that
+        retries also writes them at its retry. None are written if LockLost ends the body, if the
+        message is requeued or the process is killed, or if the thread held the key already.
         """
         return ()
 
     def after_waiting(self, attempt: "Attempt") -> None:
-        """The call has its key or has given up, so it is no longer on its way."""
+        """The call has its key or has given up, so it is no longer queued or waiting."""
 
 
 def kind_of(claim_name: str) -> str:
@@ -109,3 +110,9 @@ def signer_of(claim: Claim) -> tuple[str, Label]:
     """The owner and the label in a `signed_claim`."""
     owner, _, label = claim.value.partition(" ")
     return owner, read_label(label)
+
+
+def signing_call(claim: Claim) -> tuple[str, str]:
+    """`call_behind` for a `signed_claim`."""
+    _, label = signer_of(claim)
+    return label.task, label.id

@@ -25,7 +25,7 @@ _TEMPORARY_ERRORS = (StoreUnavailable, SoftTimeLimitExceeded, OSError, MemoryErr
 class DispatchContext(NamedTuple):
     """What the main process knows of a call.
 
-    It travels alone in a list, so that a recall can replace it in a pool of threads or greenlets.
+    It is wrapped in a list, so that a recall can replace it in a pool of threads or greenlets.
     """
 
     number: int = 0
@@ -127,6 +127,7 @@ def _deferred(key: str, error: Exception) -> Any:
 
 
 def _is_finished(outcome: Any) -> bool:
+    # `untraced` puts a decision where Celery's tracer has the text of the result.
     if isinstance(decision := outcome.retstr, Decision):
         return decision.action is Action.SKIP
     reason = outcome.info and outcome.info.retval

@@ -6,8 +6,9 @@ from celery_dlock.config.options import Options
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.execution.attempt import Attempt
 from celery_dlock.execution.decision import Obstacle
-from celery_dlock.execution.feature import Feature, signed_claim, signer_of
-from celery_dlock.leases.label import label_id
+from celery_dlock.execution.feature import Feature, signed_claim, signer_of, signing_call
+from celery_dlock.leases.label import Label, label_id
+from celery_dlock.messages.delivery import Delivery
 from celery_dlock.stores.base import ABSENT, Claim, Conditions
 
 CLOSED = "closed"
@@ -20,8 +21,7 @@ class MinHold(Feature):
         if options.lock_min_hold and options.lock_limit > 1:
             raise ConfigurationError("lock_min_hold needs a lock_limit of 1.")
 
-    def call_behind(self, claim: Claim) -> tuple[str, str]:
-        return signer_of(claim)[1][:2]
+    call_behind = staticmethod(signing_call)
 
     def applies_to(self, attempt: Attempt) -> bool:
         return bool(attempt.options.lock_min_hold)
@@ -37,15 +37,19 @@ class MinHold(Feature):
         return {_name(attempt): ABSENT}
 
     def obstacle(self, attempt: Attempt, claim: Claim) -> Obstacle | None:
-        delivery, (owner, run) = attempt.delivery, signer_of(claim)
-        if run.id == label_id(delivery.id) and owner not in delivery.header.after:
-            # The same message passes, but an id that is sent again on purpose is a fresh call.
-            may_be_same = delivery.header.send or delivery.redelivered or delivery.has_tried
-            passes = bool(may_be_same) and run.attempt == delivery.identity
-        else:
-            passes = delivery.is_successor_of(owner, run.id)
+        owner, run = signer_of(claim)
         reason = f"closed for another {claim.ttl:.1f} s by the run of {run.id}"
-        return None if passes else Obstacle(reason, claim.ttl, run.context)
+        is_fresh = _is_fresh(attempt.delivery, owner, run)
+        return Obstacle(reason, claim.ttl, run.context) if is_fresh else None
+
+
+def _is_fresh(delivery: Delivery, owner: str, run: Label) -> bool:
+    """Whether the call is neither a successor of the run that closed the key, nor a copy of it."""
+    if run.id != label_id(delivery.id) or owner in delivery.header.after:
+        return not delivery.is_successor_of(owner, run.id)
+    # Without a send id, this may be a task id that was sent again on purpose.
+    may_be_copy = delivery.header.send or delivery.redelivered or delivery.has_tried
+    return not (may_be_copy and run.attempt == delivery.identity)
 
 
 def _name(attempt: Attempt) -> str:

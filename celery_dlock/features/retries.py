@@ -8,7 +8,7 @@ from celery import Task
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.execution.attempt import AFTER_THE_BODY, Attempt
 from celery_dlock.execution.decision import Obstacle
-from celery_dlock.execution.feature import Feature, Publish, signed_claim, signer_of
+from celery_dlock.execution.feature import Feature, Publish, signed_claim, signer_of, signing_call
 from celery_dlock.execution.guards import running_attempt
 from celery_dlock.features import revocation
 from celery_dlock.messages.context import differences
@@ -22,8 +22,7 @@ RETRY = "retry"
 class Retries(Feature):
     claims = {RETRY: "kept for the retry of {id}, for up to {time}"}
 
-    def call_behind(self, claim: Claim) -> tuple[str, str]:
-        return signer_of(claim)[1][:2]
+    call_behind = staticmethod(signing_call)
 
     def handles_send(self, task: Task, options: Mapping[str, Any]) -> bool:
         if not (options.get("retries") and (attempt := running_attempt()) and attempt.hold):

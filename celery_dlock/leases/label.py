@@ -18,7 +18,7 @@ class Label(NamedTuple):
     host: str = ""
     pid: int = 0
     attempt: str = ""
-    """The same for all copies of one message."""
+    """The delivery's `identity`, which is the same for all copies of one message."""
     call: str = ""
     """The same for all equal calls of a `unique` task."""
     finishing: bool = False
