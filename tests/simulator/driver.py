@@ -13,7 +13,7 @@ from celery_dlock.messages.header import publish_with
 from celery_dlock.stores.base import Claim
 from celery_dlock.worker.admission import Admission
 from celery_dlock.worker.driver import REVIEW_EVERY
-from celery_dlock.worker.states import Event, State
+from celery_dlock.worker.states import WAITING, Event, State
 
 
 class TracedAdmission(Admission):
@@ -35,7 +35,16 @@ class Driver:
         self._numbers = count(1)
         self._dispatched = {}
         self._to_restore = {}
+        self._not_taken_back = set()
+        """Calls whose republishing has failed, or is still under way."""
         self._is_reviewing = self._is_probing = False
+
+    @property
+    def is_stuck_with_too_many(self):
+        waiting = sum(call.state in WAITING for call in self.admission.calls)
+        return waiting > self._world.settings.max_waiting and any(
+            call.state in WAITING for call in self._not_taken_back
+        )
 
     def connect(self):
         self._prefetch = Prefetch(self._worker.qos, self._world.settings.max_waiting)
@@ -80,6 +89,7 @@ class Driver:
         call.leave(self._wait_queue)
 
     def republish(self, call):
+        self._not_taken_back.add(call)
         self._world.spawn(
             self._worker, self._republish, call, max(call.due_at - self._world.now, 0)
         )
@@ -94,6 +104,7 @@ class Driver:
         self._to_restore[call] = None
 
     def forget(self, call):
+        self._not_taken_back.discard(call)
         self._dispatched.pop(call.number, None)
         self._prefetch.discard(call)
         self._worker.apply_qos()

@@ -38,6 +38,8 @@ class Run:
 class Call:
     message: object
     runs: list = field(default_factory=list)
+    granted_on: list = field(default_factory=list)
+    """The workers that got its key, whether or not its body then started."""
     gave_up_at: float = 0
     """When it was last skipped, or timed out."""
     was_attempted = was_revoked = was_skipped_for_nothing = False
@@ -56,6 +58,11 @@ def likeness(task, args, tenant):
     return task, args[:1] if task.unique == "key" else args, tenant
 
 
+def _lost_its_early_acknowledgement(delivery):
+    is_unacknowledged = not (delivery.is_acknowledged or delivery.connection.is_open)
+    return is_unacknowledged and not delivery.message.task.acks_late
+
+
 class Observer:
     def __init__(self, world):
         self._world = world
@@ -64,7 +71,7 @@ class Observer:
         self._revokes = set()
         self._working = defaultdict(dict)
         self._granted_at, self._released_at = {}, {}
-        self._idle_since = {}
+        self._idle_since, self._died_at = {}, {}
 
     def _excuse(self, exception):
         self._world.note("excused: {}", exception)
@@ -75,11 +82,13 @@ class Observer:
 
     def on_grant(self, owner):
         self._granted_at[owner] = self._world.now
+        self._calls[getcurrent().delivery.message.call].granted_on.append(self._world.process)
 
     def on_release(self, owner):
         self._released_at.setdefault(owner, self._world.now)
 
     def on_crash(self, worker):
+        self._died_at[worker] = self._world.now
         for working in self._working.values():
             for owner in [owner for owner in working if working[owner] is worker]:
                 del working[owner]
@@ -120,18 +129,20 @@ class Observer:
         for earlier in call.runs:
             # A run that has lost its lock is being cut short, so its copy may take over.
             if earlier.is_finished or (earlier.ended_at > world.now and not earlier.lock.lost):
-                if exception := self._why_repeated(earlier, self._granted_at[lock.owner]):
+                if exception := self._why_repeated(earlier, run):
                     self._excuse(exception)
                 else:
                     world.fail(TWICE, f"{call.message} runs again, after {earlier.lock.owner}")
         call.runs.append(run)
         return run
 
-    def _why_repeated(self, earlier, granted_at):
-        delivery, owner, worker = earlier.delivery, earlier.lock.owner, earlier.worker
+    def _why_repeated(self, earlier, later):
+        owner, worker = earlier.lock.owner, earlier.worker
+        granted_at = self._granted_at[later.lock.owner]
         recorded_at = self._released_at.get(owner, math.inf)
-        is_unacknowledged = not (delivery.is_acknowledged or delivery.connection.is_open)
-        if is_unacknowledged and not delivery.message.task.acks_late:
+        # Under a limit above 1 both can have the key, and the copy may be the first to start.
+        runs = [earlier, later] if recorded_at > granted_at and self._world.limit > 1 else [earlier]
+        if any(_lost_its_early_acknowledgement(run.delivery) for run in runs):
             return "the connection died before an early acknowledgement"
         if recorded_at <= granted_at:
             return self._forgot_between(recorded_at, granted_at) and "the store forgot the record"
@@ -220,6 +231,11 @@ class Observer:
             return True
         if any(run.started_at >= began for run in call.runs):
             return True
+        silent_after = self._world.settings.lease / 4
+        deaths = [self._died_at[worker] for worker in call.granted_on if worker in self._died_at]
+        if any(began <= died_at + silent_after for died_at in deaths):
+            self._excuse("a send was dropped for an original that died with its key")
+            return True
         if must_run:
             if was_forgotten := self._forgot_between(began, call.gave_up_at):
                 self._excuse("the store forgot that an original must run")
@@ -227,7 +243,6 @@ class Observer:
         if call.gave_up_at >= began:
             return True
         # Under skip a running call serves too, until it is released or has missed two renewals.
-        silent_after = self._world.settings.lease / 4
         return call.message.task.on_contention == "skip" and any(
             began
             <= min(self._released_at.get(run.lock.owner, math.inf), run.ended_at + silent_after)
@@ -252,6 +267,10 @@ class Observer:
         idle = [c for c in world.broker.connections if c.worker.free_slots] if is_queued else []
         self._idle_since = {c: self._idle_since.get(c, world.now) for c in idle}
         for connection, since in self._idle_since.items():
-            if world.now - max(since, connection.last_delivery) > UNRELATED_STARTS_WITHIN:
+            if world.now - max(since, connection.last_delivery) <= UNRELATED_STARTS_WITHIN:
+                continue
+            if connection.worker.driver.is_stuck_with_too_many:
+                self._excuse("the broker did not take back the waiters beyond dlock_max_waiting")
+            else:
                 text = f"{connection.worker} has a free slot, and takes no unrelated task"
                 world.fail(IN_THE_WAY, text)
