@@ -87,12 +87,12 @@ class Attempt:
 
     def acquire_blocking(self) -> Decision | None:
         """Wait in this thread. A decision that is returned ends the call."""
-        timeout = self.options.wait_timeout_under(self.policy)
         self.hold = self._leases.reenter(self.key)
         if self.hold or not (decision := self.acquire()):
             return None
         if decision.differs_in:
             warn_once(self.task.name, decision.differs_in)
+        timeout = self.options.wait_timeout_under(self.policy)
         with Turns(self._leases.wait_queue, self.key, self.options.lock_limit, timeout) as turns:
             turns.task, turns.task_id = self.task.name, self.delivery.id
             while decision and decision.action not in (Action.SKIP, Action.DROP):

@@ -8,7 +8,6 @@ from typing import Any
 from celery_dlock.compat import threads
 from celery_dlock.errors import ConfigurationError
 from celery_dlock.stores.base import Store
-from celery_dlock.stores.proxy import NativeThreadStore
 
 REDIS_SCHEMES = ("redis", "rediss", "redis+socket", "sentinel", "redis+cluster", "rediss+cluster")
 REGISTRY = {
@@ -38,4 +37,8 @@ def open_store(url: str, options: Mapping[str, Any], prefix: str, lease: float) 
         remedy = _IF_MISSING.get(scheme, f"The store for {scheme}:// cannot be imported: {error}")
         raise ConfigurationError(remedy) from error
     store: Store = create()
-    return NativeThreadStore(store, create) if store.has_threads and threads.is_green() else store
+    if store.has_threads and threads.is_green():
+        from celery_dlock.stores.proxy import NativeThreadStore
+
+        return NativeThreadStore(store, create)
+    return store
