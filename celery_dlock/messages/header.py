@@ -57,6 +57,8 @@ def read_header(request: Mapping[str, Any]) -> Header:
         fields = nested.get(NAME)
     if not isinstance(fields, dict):
         return Header()
+    if len(fields) == 1 and _is_id(send := fields.get("send")):
+        return Header(str(send))
     header = Header(**{n: v for n, v in fields.items() if n in _IS_VALID and _IS_VALID[n](v)})
     return header._replace(call="") if header.call and not header.key else header
 

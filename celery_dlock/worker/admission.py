@@ -13,11 +13,21 @@ from celery_dlock.execution.decision import OTHERS_WAIT, Action, Decision
 from celery_dlock.leases.events import emit
 from celery_dlock.messages.context import warn_once
 from celery_dlock.worker.call import Call
-from celery_dlock.worker.states import FINAL, IDLE, IN_POOL, WAITING, Event, State, transition
+from celery_dlock.worker.states import (
+    FINAL,
+    IDLE,
+    IN_POOL,
+    WAITING,
+    Effect,
+    Event,
+    State,
+    transition,
+)
 
 CHECK_TIMEOUT_EVERY = 1.0
 MAX_REPUBLISHING = 50
 
+_CONTENDED = {Event.EARLIER_IN_POOL, Event.MUST_WAIT}
 _EVENT_FOR = {
     Action.SKIP: Event.SKIP,
     Action.DROP: Event.DROP,
@@ -31,7 +41,7 @@ _EVENT_FOR = {
 class Admission:
     def __init__(self, driver: object, runtime: Runtime) -> None:
         """`driver` has a method for each `Effect`, which takes the call."""
-        self._driver = driver
+        self._effects = {effect: getattr(driver, effect.name.lower()) for effect in Effect}
         self._settings, self._leases = runtime
         self.calls: dict[Call, None] = {}
         """Those that are in no final state, in the order of their arrival."""
@@ -51,7 +61,7 @@ class Admission:
             call.shard = self._shard_of(call)
             self._shards_down.add(call.shard)
         for effect in effects:
-            getattr(self._driver, effect.name.lower())(call)
+            self._effects[effect](call)
         if call.state not in IN_POOL and self._behind.get(call.key, (None,))[0] is call:
             is_down = call.state is State.DEFERRED
             for later in self._behind.pop(call.key)[1]:
@@ -62,7 +72,7 @@ class Admission:
         call = Call(request, self._former_ranks.pop(request.id, ""))
         self.calls[call] = None
         event = Event.DISCONNECT if self.connected_at is None else self._admit(call)
-        if event in (Event.EARLIER_IN_POOL, Event.MUST_WAIT) and not call.has_waited_elsewhere:
+        if event in _CONTENDED and not call.has_waited_elsewhere:
             emit("contended", call.key, request.type, request.id, reason=OTHERS_WAIT)
         self.handle(call, event)
         return call

@@ -9,7 +9,12 @@ from functools import cache
 from typing import NamedTuple
 
 
-class State(Enum):
+class _Name(Enum):
+    # Enum's own is several times slower, and every call and every review looks these up.
+    __hash__ = object.__hash__
+
+
+class State(_Name):
     ARRIVED = auto()
     DISPATCHED = auto()
     """In the pool, where it asks for its key."""
@@ -34,11 +39,8 @@ class State(Enum):
     RETURNED = auto()
     """The broker will deliver it again."""
 
-    # Enum's own is several times slower, and each review looks up the state of every waiter.
-    __hash__ = object.__hash__
 
-
-class Event(Enum):
+class Event(_Name):
     MAY_TRY = auto()
     EARLIER_IN_POOL = auto()
     MUST_WAIT = auto()
@@ -61,7 +63,7 @@ class Event(Enum):
     """A lease has passed since the reconnect, so the pool must have discarded it."""
 
 
-class Effect(Enum):
+class Effect(_Name):
     """Each is carried out by the driver's method of the same name."""
 
     DISPATCH_AT_ONCE = auto()
