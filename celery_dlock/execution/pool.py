@@ -25,7 +25,8 @@ _TEMPORARY_ERRORS = (StoreUnavailable, SoftTimeLimitExceeded, OSError, MemoryErr
 class DispatchContext(NamedTuple):
     """What the main process knows of a call.
 
-    It is wrapped in a list, so that a recall can replace it in a pool of threads or greenlets.
+    It travels as `[tuple(context), is_recalled]`: a plain tuple is quicker to pickle, and a list
+    can still be changed while it is queued for a thread or greenlet.
     """
 
     number: int = 0
@@ -39,8 +40,6 @@ class DispatchContext(NamedTuple):
     dispatched_at: float = 0
     times_out_at: float = math.inf
     has_slot: bool = True
-    is_recalled: bool = False
-    """The connection dropped and the broker will redeliver, so running now would run it twice."""
 
 
 def locked_tracer(task: Task, trace: Tracer) -> Tracer:
@@ -48,9 +47,15 @@ def locked_tracer(task: Task, trace: Tracer) -> Tracer:
 
     def locked(task_id: str, args: Any, kwargs: Any, request: dict[str, Any] | None = None) -> Any:
         request = request or {}
-        context = _take_context(request)
-        if context.is_recalled:
-            return untraced(Decision(Action.WAIT, context.key))
+        match request.pop(DISPATCH_FIELD, None):
+            case [tuple(), True]:
+                # The connection dropped and the broker will redeliver, so it would run twice.
+                return untraced(Decision(Action.WAIT, ""))
+            case [tuple() as fields, False]:
+                context = DispatchContext(*fields)
+            case _:
+                # Admission was bypassed, and anything else is a message's header of that name.
+                context = DispatchContext()
         run = partial(trace, task_id, args, kwargs, request)
         in_queue = monotonic() - context.dispatched_at if context.number else 0
         delivery = Delivery.of_message(task_id, request, context.has_tried, in_queue)
@@ -71,14 +76,6 @@ def locked_tracer(task: Task, trace: Tracer) -> Tracer:
             attempt.end(is_finished)
 
     return locked
-
-
-def _take_context(request: dict[str, Any]) -> DispatchContext:
-    match request.pop(DISPATCH_FIELD, None):
-        case [DispatchContext() as context]:
-            return context
-    # Anything else is a message's header of the same name.
-    return DispatchContext()
 
 
 def _shows_result(task: Task, request: dict[str, Any]) -> bool:

@@ -22,7 +22,7 @@ OnEnd = Callable[[Decision | None], None]
 class Dispatch:
     def __init__(self, request: Any, context: DispatchContext, loop: Loop, on_end: OnEnd) -> None:
         self._request, self._loop, self._on_end = request, loop, on_end
-        self._context = request.request_dict[DISPATCH_FIELD] = [context]
+        self._context = request.request_dict[DISPATCH_FIELD] = [tuple(context), False]
         self._acceptance: tuple[int, float] | None = None
         self._has_started = self._has_ended = False
         for name in REQUEST_CALLBACKS:
@@ -30,7 +30,7 @@ class Dispatch:
 
     def recall(self) -> None:
         """Stops a request that is queued for a thread or greenlet. Prefork empties its queue."""
-        self._context[0] = self._context[0]._replace(is_recalled=True)
+        self._context[1] = True
 
     def end(self, decision: Decision | None = None) -> None:
         """The call has come back with a decision, or else has started. Only the first counts."""

@@ -75,8 +75,7 @@ class Driver:
         self._world.spawn(worker, worker.trace, call.request, partial(self._on_decision, call))
 
     def recall(self, call):
-        context = call.request.request_dict[DISPATCH_FIELD]
-        context[0] = context[0]._replace(is_recalled=True)
+        call.request.request_dict[DISPATCH_FIELD][1] = True
 
     def set_aside(self, call):
         self._prefetch.add(call)
@@ -120,7 +119,8 @@ class Driver:
             self._worker.apply_qos()
         call.number = next(self._numbers)
         self._dispatched[call.number] = call
-        call.request.request_dict[DISPATCH_FIELD] = [call.dispatch_context("pipe", is_at_once)]
+        context = call.dispatch_context("pipe", is_at_once)
+        call.request.request_dict[DISPATCH_FIELD] = [tuple(context), False]
 
     def on_start(self, number):
         if call := self._dispatched.pop(number, None):
