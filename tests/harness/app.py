@@ -369,11 +369,16 @@ def _bend_time(app):
         time.time_ns = lambda: int(time.time() * 1e9)
     if path := os.environ.get("CLOCK_FILE"):
         # The schedulers' clock stands still, and leaps with the file's time.
+        readings = [Path(path).stat().st_mtime]
+
         def now(_=None):
-            return datetime.fromtimestamp(Path(path).stat().st_mtime, timezone.utc)
+            return datetime.fromtimestamp(readings[-1], timezone.utc)
 
         def bend_entries(sender, **_):
-            sender.scheduler.Entry._default_now = sender.scheduler.Entry.default_now = now
+            scheduler, tick = sender.scheduler, sender.scheduler.tick
+            scheduler.Entry._default_now = scheduler.Entry.default_now = now
+            # Read once a tick: a leap within one would put an entry in a future that never comes.
+            scheduler.tick = lambda: readings.append(Path(path).stat().st_mtime) or tick()
 
         app.now = BaseSchedule.now = now
         beat_init.connect(bend_entries, weak=False)
