@@ -164,7 +164,8 @@ def test_a_local_call_returns_with_its_key_free(site, link, redis_server, always
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent", "solo"])
 def test_equal_calls_in_one_slot_never_meet_the_hold_before_them(site, pool):
-    site.configure(task_ignore_result=True, dlock_lease=LEASE)
+    # With kombu 5.5, threads stall for 10 s on any task whenever the prefetch count is used up.
+    site.configure(task_ignore_result=True, dlock_lease=LEASE, worker_prefetch_multiplier=200)
     for _ in range(100):
         site.send()
     site.worker(pool, slots=1)
