@@ -78,7 +78,7 @@ class Attempt:
         return self._confirm(self.look(is_out_of_time=True))
 
     def look(self, is_out_of_time: bool = False) -> Decision:
-        """What would become of the call if it were refused now. This changes nothing."""
+        """What would become of the call if it were refused now. This takes no hold."""
         decision = self._decide(
             lambda conditions: self.store.read(self.key, list(conditions)), False, is_out_of_time
         )

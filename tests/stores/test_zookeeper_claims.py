@@ -12,7 +12,7 @@ from celery_dlock.features.unique.queued import Queued, Terms, terms_claim
 from celery_dlock.leases.ids import new_id
 from celery_dlock.messages.header import Header
 from celery_dlock.stores import open_store
-from celery_dlock.stores.base import ABSENT, Claim, Removal
+from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, Granted, Refused, Removal
 from harness.processes import until
 from harness.proxy import Proxy
 
@@ -215,3 +215,23 @@ def test_a_unique_call_is_seen_while_its_sender_says_that_it_is_queued(connect):
         lambda key: sender.write(key, published),
     )
     assert {seen for _, seen, _ in steps} == {"id"}
+
+
+def test_of_two_requests_that_write_the_claim_which_refuses_them_one_is_granted(connect):
+    slow, quick = connect(), connect()
+
+    def ask(store):
+        owner = new_id()
+        claims = [Claim("c", owner, 60)]
+        return store.acquire(AcquireRequest("k", owner, 2, "", "", {"c": ABSENT}, claims))
+
+    write, overtaking = slow._tree.claims.write, []
+
+    def write_late(*args):
+        overtaking.append(overtaking or ask(quick))
+        return write(*args)
+
+    slow._tree.claims.write = write_late
+    assert isinstance(ask(slow), Refused)
+    assert isinstance(overtaking[0], Granted)
+    assert len(quick.read("k").holders) == 1

@@ -145,11 +145,11 @@ class Claims:
                 is_in_doubt = was_in_doubt
                 raise
             # After a lost reply, it may be this very write that has ended a condition.
-            return is_written or (was_in_doubt and self._are_stored(key, claims))
+            return is_written or (was_in_doubt and self.are_stored(key, claims))
 
         return session.run(attempt)
 
-    def _are_stored(self, key: str, claims: Sequence[Claim]) -> bool:
+    def are_stored(self, key: str, claims: Sequence[Claim]) -> bool:
         values = {claim.name: claim.value for claim in claims if claim.ttl}
         found = self.read(key, values)
         return bool(values) and values == {name: claim.value for name, claim in found.items()}

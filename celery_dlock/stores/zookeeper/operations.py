@@ -11,7 +11,7 @@ from typing import Any
 
 from kazoo import exceptions
 
-from celery_dlock.stores.base import AcquireRequest, Claim, Granted, QueueEntry, Refused
+from celery_dlock.stores.base import ABSENT, AcquireRequest, Claim, Granted, QueueEntry, Refused
 from celery_dlock.stores.inboxes import Inboxes
 from celery_dlock.stores.zookeeper.checkup import is_standalone
 from celery_dlock.stores.zookeeper.heartbeat import Heartbeat
@@ -108,8 +108,16 @@ class Operations:
             return answer
         self._heartbeat.confirm(asked, began, generation)
         if request.claims:
-            self.tree.claims.write(request.key, request.claims)
+            self._write_claims(request)
         return answer
+
+    def _write_claims(self, request: AcquireRequest) -> None:
+        """Under a limit above 1, another holder may have written the same claim since we looked."""
+        key, claims, stored = request.key, request.claims, self.tree.claims
+        names = [claim.name for claim in claims] if request.limit > 1 else []
+        provided = {name: ABSENT for name in names if request.conditions.get(name) == ABSENT}
+        if not (stored.write(key, claims, provided) or stored.are_stored(key, claims)):
+            raise Conflict
 
     def _take(self, request: AcquireRequest, path: str, first_try: bool) -> Granted | Refused:
         """Look at the key, create the hold, and verify it.
