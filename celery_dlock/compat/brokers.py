@@ -123,7 +123,12 @@ class StaticPrefetch(Prefetch):
         is_quiet = taken >= size or monotonic() - self._last_arrival > QUIET_AFTER
         if is_quiet and taken > size - consumer.pool.num_processes:
             self._in_window.clear()
-            consumer.task_consumer.cancel()
+            queues = consumer.task_consumer.queues
+            # The broker deletes an auto-delete queue, with its messages, when its consumer goes.
+            for queue in queues:
+                if not queue.auto_delete:
+                    consumer.task_consumer.cancel_by_queue(queue.name)
+            consumer.task_consumer.queues = queues
             self._opened_at = monotonic()
             consumer.task_consumer.consume()
 

@@ -198,8 +198,12 @@ class Driver:
         self._reopen_soon()
 
     def _reopen_soon(self) -> None:
-        # Without an event loop, only the consumer's own thread may wait for the broker's reply.
-        self._consumer.call_soon(self._loop.run_soon, self._prefetch.reopen)
+        """On the consumer's thread, which alone may wait for the broker's reply.
+
+        Not under the loop's lock: a message that comes meanwhile may wait for a slot, and the
+        tasks in the slots need that lock to start.
+        """
+        self._consumer.call_soon(self._prefetch.reopen)
 
     def _probe(self, shard: str, key: str) -> None:
         try:

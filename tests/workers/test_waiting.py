@@ -4,6 +4,7 @@ import pytest
 import redis
 from celery.exceptions import TaskRevokedError
 from kombu import Queue
+from kombu.common import Broadcast
 
 from celery_dlock import LockTimeout, TaskSkipped
 from harness.marks import on_both_brokers, on_both_stores, on_pools, on_rabbitmq
@@ -19,6 +20,10 @@ def _wait(site):
 
 def line_up(site, count, **options):
     return [site.work.apply_async(["k"], {"tag": n}, **options) for n in range(count)]
+
+
+def quorum_queue(name):
+    return Queue(name, routing_key=name, queue_arguments={"x-queue-type": "quorum"})
 
 
 def finish(site, calls):
@@ -280,7 +285,7 @@ def test_more_waiters_than_a_worker_should_hold_are_republished(site):
 @pytest.mark.parametrize(("pool", "multiplier"), [("prefork", 1), ("prefork", 4), ("gevent", 1)])
 def test_other_tasks_flow_on_quorum_queues(site, pool, multiplier):
     name = site.conf["task_default_queue"]
-    site.configure(task_queues=[Queue(name, queue_arguments={"x-queue-type": "quorum"})])
+    site.configure(task_queues=[quorum_queue(name)])
     site.configure(broker_transport_options={"confirm_publish": True})
     worker = site.worker(pool, worker_prefetch_multiplier=multiplier)
     assert "Global QoS is disabled" in worker.logs()
@@ -289,6 +294,31 @@ def test_other_tasks_flow_on_quorum_queues(site, pool, multiplier):
     assert_others_flow(site)
     finish(site, calls)
     assert site.tags(key="k") == [None, *range(40)]
+
+
+@on_rabbitmq
+def test_waiters_cost_a_worker_none_of_its_auto_delete_queues(site):
+    name = site.conf["task_default_queue"]
+    site.configure(task_queues=[quorum_queue(name), Broadcast(f"{name}-all")])
+    worker = site.worker(worker_prefetch_multiplier=1)
+    site.hold()
+    calls = line_up(site, 10)
+    site.wait_for_waiters(10)
+    finish(site, calls)
+    assert "NOT_FOUND" not in worker.logs()
+
+
+@on_rabbitmq
+def test_a_full_gevent_pool_goes_on_while_waiters_come_from_another_queue(site):
+    name = site.conf["task_default_queue"]
+    site.configure(task_queues=[quorum_queue(name), quorum_queue(f"{name}-busy")])
+    site.worker("gevent", slots=2)
+    with site.held_elsewhere():
+        for number in range(60):
+            site.work.apply_async([number], {"sleep": 0.05}, queue=f"{name}-busy")
+        calls = line_up(site, 30)
+        site.wait_for("end", 60, timeout=20)
+    finish(site, calls)
 
 
 def test_other_tasks_flow_with_prefetch_disabled(site):
