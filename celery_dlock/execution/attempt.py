@@ -22,7 +22,7 @@ from celery_dlock.leases.interrupt import run_interruptibly
 from celery_dlock.leases.label import as_finishing, write_label
 from celery_dlock.messages.context import ANY_CONTEXT, warn_once
 from celery_dlock.messages.delivery import Delivery
-from celery_dlock.stores.base import AcquireRequest, Claim, Conditions, Snapshot
+from celery_dlock.stores.base import AcquireRequest, Claim, Conditions, Snapshot, unmet
 
 AFTER_THE_BODY = suppress(StoreUnavailable, SoftTimeLimitExceeded)
 """Once the body has run, neither an outage nor a time limit that it uses up may fail the call."""
@@ -113,9 +113,8 @@ class Attempt:
     ) -> Decision | None:
         conditions = self.conditions()
         while (snapshot := ask(conditions)) is not None:
-            # ABSENT is unmet by any claim, even one whose value is empty.
-            unmet = [c for c in snapshot.claims.values() if c.value != (conditions[c.name] or None)]
-            obstacles = {c.name: feature_of(c.name).obstacle(self, c) for c in unmet}
+            claims = unmet(conditions, snapshot.claims)
+            obstacles = {c.name: feature_of(c.name).obstacle(self, c) for c in claims}
             if passed := [name for name, obstacle in obstacles.items() if not obstacle]:
                 conditions = {n: value for n, value in conditions.items() if n not in passed}
                 continue

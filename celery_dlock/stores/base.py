@@ -47,10 +47,13 @@ class AcquireRequest(NamedTuple):
 
     def is_refused_by(self, claims: Mapping[str, Claim]) -> bool:
         """Whether one of these claims fails its condition."""
-        return any(
-            name in claims and (value == ABSENT or claims[name].value != value)
-            for name, value in self.conditions.items()
-        )
+        return bool(unmet(self.conditions, claims))
+
+
+def unmet(conditions: Conditions, claims: Mapping[str, Claim]) -> list[Claim]:
+    """The claims that refuse an acquire request with these conditions."""
+    found = (claims[name] for name in conditions if name in claims)
+    return [c for c in found if conditions[c.name] == ABSENT or c.value != conditions[c.name]]
 
 
 class QueueEntry(NamedTuple):
